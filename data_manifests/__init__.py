@@ -1,0 +1,1 @@
+"""Manifests of public data sets, as TOML files. `featcache datasets` lists them."""

@@ -1,0 +1,1 @@
+"""What is known of each image before it is encoded: path, hash, label, split and group."""

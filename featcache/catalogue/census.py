@@ -1,0 +1,70 @@
+"""Counts by class and split, and the findings that a user should hear of."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from featcache.catalogue.overlap import conflicting, leaking
+from featcache.catalogue.table import SPLITS, UNLABELLED, ImageTable, Skipped
+from featcache.errors import name_some
+from featcache.store.header import ClassName
+
+NO_SPLIT = "all"
+
+
+@dataclass(frozen=True)
+class Census:
+    images: int
+    classes: list[str]
+    wording: dict[str, str]
+    counts: dict[str, dict[str, int]]
+    unlabelled: int
+    groups: int
+    copies: int
+    conflicts: list[str]
+    leaks: list[str]
+    skipped: list[Skipped]
+
+    def findings(self) -> list[str]:
+        lines = [f"Skipped {file.path}: {file.reason}" for file in self.skipped[:20]]
+        if len(self.skipped) > 20:
+            lines.append(f"Skipped {len(self.skipped) - 20} more; `info --json` names them all.")
+        if self.copies:
+            lines.append(f"{self.copies} files are copies of another. A draw counts each once.")
+        if self.conflicts:
+            lines.append(
+                f"{len(self.conflicts)} files hold an image that has two labels, and are never "
+                f"drawn: {name_some(self.conflicts, 4)}."
+            )
+        if self.leaks:
+            lines.append(
+                f"{len(self.leaks)} files are copies of test images or share their group, and are "
+                f"never drawn: {name_some(self.leaks, 3)}."
+            )
+        if self.unlabelled and self.classes:
+            lines.append(f"{self.unlabelled} images have no label, and are never scored.")
+        for wording, count in Counter(self.wording.values()).items():
+            if count > 1:
+                alike = name_some(label for label, w in self.wording.items() if w == wording)
+                lines.append(f"The classes {alike} share the wording {wording!r}.")
+        return lines
+
+
+def take_census(images: ImageTable, classes: list[ClassName], skipped: list[Skipped]) -> Census:
+    tally = Counter(zip(images.split, images.label.tolist(), strict=True))
+    present = set(images.split[images.labelled])
+    return Census(
+        images=len(images),
+        classes=[name.label for name in classes],
+        wording={name.label: name.wording for name in classes},
+        counts={
+            split or NO_SPLIT: {name.label: tally[split, at] for at, name in enumerate(classes)}
+            for split in (*SPLITS, "")
+            if split in present
+        },
+        unlabelled=int((images.label == UNLABELLED).sum()),
+        groups=len(set(images.group) - {""}),
+        copies=len(images) - len(set(images.sha256)),
+        conflicts=sorted(images.path[conflicting(images)]),
+        leaks=sorted(images.path[leaking(images)]),
+        skipped=skipped,
+    )

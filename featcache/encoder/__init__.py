@@ -1,0 +1,1 @@
+"""The model. Nothing outside this package runs open_clip."""

@@ -1,0 +1,1 @@
+"""`extract`: finds which rows are missing, encodes them into parts, and assembles the cache."""

@@ -1,0 +1,26 @@
+"""Sizes past which input is refused at once. docs/inputs.md lists them."""
+
+from featcache.errors import FeatcacheError
+
+MAX_PIXELS = 150_000_000
+MAX_IMAGE_BYTES = 2 * 1024**3
+MAX_IMAGES = 20_000_000
+MAX_CLASSES = 50_000
+MAX_VIEWS = 1_000
+MAX_NAME_CHARACTERS = 4_096
+MAX_PROMPT_FILE_BYTES = 64 * 1024**2
+MAX_SENTENCE_CHARACTERS = 10_000
+MAX_SENTENCES = 2_000_000
+
+
+def refuse_past(limit: int, count: int, unit: str, where: object) -> None:
+    if count > limit:
+        raise FeatcacheError(f"{where}: {count:,} {unit} is past the limit of {limit:,}.")
+
+
+def require_within(low: float, high: float | None, **options: float | None) -> None:
+    """Refuse a command's numeric option that is out of range. None means that it was not given."""
+    for name, value in options.items():
+        if value is not None and not low <= value <= (value if high is None else high):
+            allowed = f"at least {low:,}" if high is None else f"from {low:,} to {high:,}"
+            raise FeatcacheError(f"--{name.replace('_', '-')} must be {allowed}, not {value}.")

@@ -1,0 +1,61 @@
+"""Fits a picture to the model's input size: as open_clip does, or as a seeded random view."""
+
+import hashlib
+import math
+import struct
+
+from PIL import Image, ImageOps
+
+from featcache.pixels.rules import Preprocessing, ViewRecipe
+
+WIDEST_ASPECT = 4 / 3
+CROP_ATTEMPTS = 10
+
+
+def clean_view(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    height, width = preprocessing.size
+    resample = Image.Resampling[preprocessing.interpolation.upper()]
+    if preprocessing.resize == "squash":
+        return image.resize((width, height), resample)
+    ratios = (image.width / width, image.height / height)
+    if preprocessing.resize == "pad":
+        wide, high = (max(1, round(side / max(ratios))) for side in image.size)
+        canvas = Image.new("RGB", (width, height), (preprocessing.fill,) * 3)
+        corner = ((width - wide) // 2, (height - high) // 2)
+        canvas.paste(image.resize((wide, high), resample), corner)
+        return canvas
+    if width == height:  # torchvision's Resize rounds down; open_clip's own, for oblongs, to nearest
+        wide, high = (int(width * side / min(image.size)) for side in image.size)
+    else:
+        wide, high = (round(side / min(ratios)) for side in image.size)
+    left, top = round((wide - width) / 2), round((high - height) / 2)
+    # Resampling just the centre gives the same pixels, and a thin strip cannot exhaust memory.
+    across, down = image.width / wide, image.height / high
+    right, bottom = (left + width) * across, (top + height) * down
+    box = (left * across, top * down, min(right, image.width), min(bottom, image.height))
+    return image.resize((width, height), resample, box)
+
+
+def random_view(
+    image: Image.Image, preprocessing: Preprocessing, recipe: ViewRecipe, sha256: str, number: int
+) -> Image.Image:
+    """The same crop for the same image, seed and number, on every machine and in any order."""
+    height, width = preprocessing.size
+    resample = Image.Resampling[preprocessing.interpolation.upper()]
+    for attempt in range(CROP_ATTEMPTS):
+        area, aspect, across, down, flip = _uniforms(f"{recipe.seed}:{sha256}:{number}:{attempt}")
+        pixels = image.width * image.height * (recipe.area[0] * (1 - area) + recipe.area[1] * area)
+        ratio = WIDEST_ASPECT ** (2 * aspect - 1)
+        wide, high = round(math.sqrt(pixels * ratio)), round(math.sqrt(pixels / ratio))
+        if 0 < wide <= image.width and 0 < high <= image.height:
+            break
+    else:
+        wide = min(image.width, round(image.height * WIDEST_ASPECT))
+        high = min(image.height, round(image.width * WIDEST_ASPECT))
+    left, top = int(across * (image.width - wide + 1)), int(down * (image.height - high + 1))
+    view = image.crop((left, top, left + wide, top + high)).resize((width, height), resample)
+    return ImageOps.mirror(view) if recipe.flip and flip < 0.5 else view
+
+
+def _uniforms(key: str) -> list[float]:
+    return [word / 2**32 for word in struct.unpack_from("<5I", hashlib.sha256(key.encode()).digest())]

@@ -1,0 +1,1 @@
+"""Prompt files, the sets of sentences made from them, and their embeddings."""

@@ -1,0 +1,1 @@
+"""Folders, tables, split files and manifests, each read into one listing of files."""

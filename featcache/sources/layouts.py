@@ -1,0 +1,180 @@
+"""Lists a data set's files as its manifest describes them."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from featcache.errors import FeatcacheError, name_some
+from featcache.sources.coop import list_split_file
+from featcache.sources.folders import Selection, label_by_folder, list_folder, list_unlabelled
+from featcache.sources.listing import Entry, Listing, clean_path, folded, split_named
+from featcache.sources.manifests import (
+    CoopLayout,
+    FoldersLayout,
+    Layout,
+    LinesLayout,
+    Manifest,
+    PatternLayout,
+    TableLayout,
+)
+from featcache.sources.tables import Table
+from featcache.textfiles import read_text
+
+
+def list_manifest(manifest: Manifest, name: str, root: Path, selection: Selection) -> Listing:
+    layout = _fitting_layout(manifest, name, root)
+    selection = replace(selection, exclude=[*manifest.exclude, *selection.exclude])
+    listing = _list_layout(layout, root, selection)
+    wording, rename = manifest.wording, manifest.rename
+    if manifest.class_list:
+        wording, rename = _imagenet_classes()
+    # The manifest's spelling of a label wins over the copy's: Normal, NORMAL and normal are one.
+    spelling = {folded(label): label for label in wording}
+    spelling |= {folded(found): label for found, label in rename.items()}
+    labels = {
+        found: found if found in wording else spelling.get(folded(found), found)
+        for found in listing.labels
+    }
+    listing.entries = [
+        entry._replace(
+            label=labels.get(entry.label, ""),
+            group=entry.group or _group(manifest.group_pattern, entry.path),
+        )
+        for entry in listing.entries
+    ]
+    listing.class_order = [labels.get(label, label) for label in listing.class_order] or [*wording]
+    listing.wording |= {label: wording[label] for label in listing.labels if label in wording}
+    listing.notes += _count_differences(listing, layout, name)
+    return listing
+
+
+def _needed_paths(layout: Layout) -> list[str]:
+    match layout:
+        case FoldersLayout(splits=splits) if splits:
+            return [clean_path(f"{layout.images}/{folder}") for folder in splits.values()]
+        case CoopLayout():
+            return [layout.file, layout.images]
+        case LinesLayout() | TableLayout():
+            return [*layout.files.values(), layout.images]
+    return [layout.images]
+
+
+def _fitting_layout(manifest: Manifest, name: str, root: Path) -> Layout:
+    for layout in manifest.layout:
+        if all((root / path).exists() for path in _needed_paths(layout)):
+            return layout
+    wanted = "; or ".join(", ".join(_needed_paths(layout)) for layout in manifest.layout)
+    source = f" Source: {manifest.source}" if manifest.source else ""
+    raise FeatcacheError(f"{root} does not hold {name}: expected {wanted}. Check --root.{source}")
+
+
+def _list_layout(layout: Layout, root: Path, selection: Selection) -> Listing:
+    images = root / layout.images
+    match layout:
+        case FoldersLayout(splits=splits) if splits:
+            listing = Listing(images, [])
+            for split, folder in splits.items():
+                part = list_unlabelled(images / folder, selection)
+                listing.notes += part.notes
+                listing.entries += [
+                    Entry(clean_path(f"{folder}/{entry.path}"), entry.label, _split(split))
+                    for entry in label_by_folder([e.path for e in part.entries], part.root)
+                ]
+            return listing
+        case FoldersLayout():
+            return list_folder(images, selection)
+        case PatternLayout():
+            listing = list_unlabelled(images, selection)
+            matches = [(e.path, layout.pattern.search(e.path)) for e in listing.entries]
+            listing.entries = [_entry(path, m.groupdict(), "all") for path, m in matches if m]
+            if missed := [path for path, match in matches if not match]:
+                listing.notes.append(f"Left out {name_some(missed, 3)}: no label in the name.")
+            return listing
+        case CoopLayout():
+            listing = list_split_file(root / layout.file, images)
+        case LinesLayout():
+            listing = Listing(images, list(_line_entries(layout, root)))
+        case TableLayout():
+            listing = Listing(images, _first_per_class(_table_entries(layout, root), layout))
+    selection.filter_listed(listing)
+    return listing
+
+
+def _split(name: str) -> str:
+    return split_named(name) or ""
+
+
+def _entry(path: str, fields: dict[str, str | None], split: str) -> Entry:
+    label, group = fields.get("label") or "", fields.get("group") or ""
+    return Entry(clean_path(path), label, _split(fields.get("split") or split), group)
+
+
+def _line_entries(layout: LinesLayout, root: Path) -> Iterator[Entry]:
+    for split, file in layout.files.items():
+        for number, line in enumerate(read_text(root / file).splitlines(), 1):
+            if not line.strip():
+                continue
+            if not (match := layout.pattern.fullmatch(line.strip())):
+                raise FeatcacheError(
+                    f"{root / file}, line {number} does not fit {layout.pattern.pattern!r}."
+                )
+            fields = {"split": split, **match.groupdict()}
+            path = layout.path
+            for field, value in fields.items():
+                path = path.replace(f"{{{field}}}", value or "")
+            yield _entry(path, fields, split)
+
+
+def _table_entries(layout: TableLayout, root: Path) -> Iterator[Entry]:
+    for split, file in layout.files.items():
+        table = Table(root / file, layout.path_column)
+        path = table.required(layout.path_column)
+        wanted = {table.required(column): value for column, value in layout.where.items()}
+        columns = {name: table.required(name) for name in layout.class_columns or [layout.label_column]}
+        for _, cells in table.rows():
+            if layout.class_columns:
+                labels = [name for name, at in columns.items() if cells[at] in ("1", "1.0", "1,0")]
+            else:
+                labels = [cells[columns[layout.label_column]]]
+            if len(labels) == 1 and all(cells[at] == value for at, value in wanted.items()):
+                yield Entry(clean_path(cells[path]), labels[0], _split(split))
+
+
+def _first_per_class(entries: Iterator[Entry], layout: TableLayout) -> list[Entry]:
+    if layout.per_class is None:
+        return list(entries)
+    kept, seen = [], Counter[tuple[str, str]]()
+    for entry in sorted(entries, key=lambda entry: hashlib.sha256(entry.path.encode()).digest()):
+        seen[entry.split, entry.label] += 1
+        if seen[entry.split, entry.label] <= layout.per_class:
+            kept.append(entry)
+    return kept
+
+
+def _group(pattern: re.Pattern[str] | None, path: str) -> str:
+    match = pattern.search(path) if pattern else None
+    return match[0] if match else ""
+
+
+def _imagenet_classes() -> tuple[dict[str, str], dict[str, str]]:
+    """Wording by WordNet id, and WordNet id by class number."""
+    from open_clip import IMAGENET_CLASSNAMES
+    from timm.data import ImageNetInfo
+
+    synsets = ImageNetInfo("imagenet-1k").label_names()
+    by_number = {str(number): synset for number, synset in enumerate(synsets)}
+    return dict(zip(synsets, IMAGENET_CLASSNAMES, strict=True)), by_number
+
+
+def _count_differences(listing: Listing, layout: Layout, name: str) -> list[str]:
+    found = Counter(entry.split for entry in listing.entries)
+    found["all"], found["classes"] = len(listing.entries), len(listing.labels)
+    differing = [
+        f"{what} {found[what]:,} (published {count:,})"
+        for what, count in layout.counts.items()
+        if found[what] != count
+    ]
+    return [f"This copy of {name} differs in its counts: {', '.join(differing)}."] * bool(differing)

@@ -1,0 +1,48 @@
+"""Users' text, JSON and TOML files, with errors that name the file and the cause."""
+
+import json
+import tomllib
+from collections import Counter
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from featcache.errors import FeatcacheError, first_fault, name_some
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise FeatcacheError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except OSError as error:
+        raise FeatcacheError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_json(path: Path) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [key for key, n in Counter(key for key, _ in pairs).items() if n > 1]:
+            raise FeatcacheError(f"{path} has the key {name_some(repeated)} twice. Merge them.")
+        return dict(pairs)
+
+    try:
+        return json.loads(read_text(path), object_pairs_hook=without_repeats)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise FeatcacheError(f"{path} is not valid JSON: {error}.") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise FeatcacheError(f"{path} is not valid TOML: {error}.") from None
+
+
+def validated(schema: type[Schema], content: object, where: object) -> Schema:
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        raise FeatcacheError(f"{where}: {first_fault(error)}.") from None
