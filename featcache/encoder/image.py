@@ -11,6 +11,7 @@ from torch import Tensor
 
 from featcache.console import say
 from featcache.encoder.fusing import fuse
+from featcache.encoder.packing import can_pack, pack
 from featcache.encoder.towers import tapped_forward
 from featcache.errors import FeatcacheError
 from featcache.pixels.rules import Preprocessing
@@ -45,6 +46,8 @@ class ImageTower:
         self._lowest_cosine: float | None = None
         fuse(tower)
         self._tower = tower.to(device, memory_format=torch.channels_last)
+        if can_pack(device, precision):
+            pack(tower)
         self._mean, self._std = (
             255 * torch.tensor(values, device=device)[:, None, None]
             for values in (preprocessing.mean, preprocessing.std)
