@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from featcache.errors import FeatcacheError
     from featcache.extraction.extract import extract
+    from featcache.prompts.add import add_prompts
+    from featcache.sharing.export import export
+    from featcache.sharing.inspection import info, verify
     from featcache.sources.manifests import datasets
     from featcache.sources.tables import Columns
     from featcache.store.cache import Cache
@@ -15,10 +18,24 @@ _HOMES = {
     "Cache": "store.cache",
     "Columns": "sources.tables",
     "FeatcacheError": "errors",
+    "add_prompts": "prompts.add",
     "datasets": "sources.manifests",
+    "export": "sharing.export",
     "extract": "extraction.extract",
+    "info": "sharing.inspection",
+    "verify": "sharing.inspection",
 }
-__all__ = ["Cache", "Columns", "FeatcacheError", "datasets", "extract"]
+__all__ = [
+    "Cache",
+    "Columns",
+    "FeatcacheError",
+    "add_prompts",
+    "datasets",
+    "export",
+    "extract",
+    "info",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

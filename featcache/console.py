@@ -1,5 +1,6 @@
 """Messages and progress bars. Both go to stderr, which leaves stdout to results."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,8 +14,13 @@ LOG_EVERY_SECONDS = 30
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def printable(text: str) -> str:
+    """Names come from strangers' files, so their control characters must not reach a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+
+
 def say(message: str) -> None:
-    _console.print(message)
+    _console.print(printable(message))
 
 
 def duration(seconds: float) -> str:

@@ -1,5 +1,7 @@
 """Sizes past which input is refused at once. docs/inputs.md lists them."""
 
+from collections.abc import Sequence
+
 from featcache.errors import FeatcacheError
 
 MAX_PIXELS = 150_000_000
@@ -24,3 +26,9 @@ def require_within(low: float, high: float | None, **options: float | None) -> N
         if value is not None and not low <= value <= (value if high is None else high):
             allowed = f"at least {low:,}" if high is None else f"from {low:,} to {high:,}"
             raise FeatcacheError(f"--{name.replace('_', '-')} must be {allowed}, not {value}.")
+
+
+def require_among(allowed: Sequence[str], **options: str) -> None:
+    for name, value in options.items():
+        if value not in allowed:
+            raise FeatcacheError(f"--{name} must be one of {', '.join(allowed)}, not {value!r}.")

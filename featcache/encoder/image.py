@@ -92,7 +92,9 @@ class ImageTower:
             try:
                 if self.precision != "float32" and self._lowest_cosine is None:
                     self._compare_with_float32(pictures[: min(IMAGES_COMPARED, self.batch_size)])
-                batches = [self._taps(batch, self.precision) for batch in pictures.split(self.batch_size)]
+                batches = [
+                    self._taps(batch, self.precision) for batch in pictures.split(self.batch_size)
+                ]
                 return torch.cat([torch.cat(taps, 1).half() for taps in batches])
             except torch.OutOfMemoryError:
                 if self.batch_size == 1:
@@ -109,7 +111,9 @@ class ImageTower:
             return list(tapped_forward(self._tower, pixels).values())
 
     def _compare_with_float32(self, pictures: Tensor) -> None:
-        pairs = zip(self._taps(pictures, self.precision), self._taps(pictures, "float32"), strict=True)
+        pairs = zip(
+            self._taps(pictures, self.precision), self._taps(pictures, "float32"), strict=True
+        )
         lowest = torch.stack([torch.cosine_similarity(a, b).min() for a, b in pairs]).min()
         self._lowest_cosine = round(float(lowest.nan_to_num(0)), 6)
         say(

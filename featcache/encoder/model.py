@@ -23,7 +23,9 @@ class Model:
     text: TextTower
     _visual: Any
 
-    def image_tower(self, precision: str | None = None, batch_size: int | None = None) -> ImageTower:
+    def image_tower(
+        self, precision: str | None = None, batch_size: int | None = None
+    ) -> ImageTower:
         """Call once: it rewrites the tower for speed."""
         device, preprocessing = self.text.device, self.info.identity.preprocessing
         precision = pick_precision(precision, device)
@@ -70,9 +72,13 @@ def load_recorded_model(
             f"{owner} was made with the local model {recorded.name}. Say where it is, with --model."
         ) from None
     identity = recorded.identity
-    model = load_model(spec, spec.preprocessing(identity.preprocessing.resize), identity.pixels, device)
+    model = load_model(
+        spec, spec.preprocessing(identity.preprocessing.resize), identity.pixels, device
+    )
     if differences := identity.differences(model.info.identity):
-        raise FeatcacheError(f"{owner} was made with another encoder than {spec.name}: {differences}.")
+        raise FeatcacheError(
+            f"{owner} was made with another encoder than {spec.name}: {differences}."
+        )
     return model
 
 

@@ -84,7 +84,8 @@ class _AttentionBlock(nn.Module):
         self._norms, self._scales = (block.ln_1, block.ln_2), (block.ls_1, block.ls_2)
         self._into_attention = _Linear(attention.in_proj_weight, attention.in_proj_bias)
         self._out_of_attention, self._widen, self._narrow = (
-            _Linear(layer.weight, layer.bias) for layer in (attention.out_proj, mlp.c_fc, mlp.c_proj)
+            _Linear(layer.weight, layer.bias)
+            for layer in (attention.out_proj, mlp.c_fc, mlp.c_proj)
         )
 
     def forward(self, tokens: Tensor, attn_mask: None = None) -> Tensor:

@@ -124,7 +124,9 @@ class Builder:
         )
         prompts = embed_sets(plan.prompts, self.model.text, earlier)
         head = self.model.head.arrays if self.model.head else {}
-        arrays = cache_arrays(encoder.taps, images, plan.catalogue.skipped, plan.view_index, prompts, head)
+        arrays = cache_arrays(
+            encoder.taps, images, plan.catalogue.skipped, plan.view_index, prompts, head
+        )
         self.folder.remove_unfinished(ABANDONED_AFTER_SECONDS)
         total = len(encoder.taps) * sum(map(len, keys.values()))
         with (
@@ -148,4 +150,6 @@ class Builder:
         if others := {run.precision for run in header.provenance} - {self.precision}:
             say(f"Reused rows that were computed in {', '.join(others)}; --overwrite redoes them.")
         if self.folder.parts():
-            say(f"{self.folder.path} holds rows that this cache did not take. Delete it if unwanted.")
+            say(
+                f"{self.folder.path} holds rows that this cache did not take. Delete it if unwanted."
+            )

@@ -37,4 +37,8 @@ def expected_bytes(plan: Plan, taps: dict[str, int]) -> int:
     rows = len(images) + int(plan.view_counts.sum())
     sentences = sum(len(found.sentences) for found in plan.prompts.values())
     table = len(images) * (100 + max(map(len, images.path)))
-    return rows * sum(2 * width + 4 for width in taps.values()) + table + sentences * 4 * taps["embedding"]
+    return (
+        rows * sum(2 * width + 4 for width in taps.values())
+        + table
+        + sentences * 4 * taps["embedding"]
+    )

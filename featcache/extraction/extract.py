@@ -27,7 +27,7 @@ from featcache.prompts.embed import count_cuts
 from featcache.sources.folders import Selection
 from featcache.sources.source import read_source
 from featcache.sources.tables import Columns
-from featcache.store.atomic import refuse_to_replace_input
+from featcache.store.atomic import refuse_to_replace_input, require_folder
 from featcache.store.cache import Cache
 from featcache.store.container import stamp_of
 from featcache.store.header import DatasetInfo, ViewInfo
@@ -102,8 +102,14 @@ def extract(
 
     with ExitStack() as stack:
         discard = stamp_of(target) if target and overwrite else None
-        earlier = stack.enter_context(_open_earlier(target)) if target and target.exists() and not overwrite else None
-        sets = choose_prompts(found, [prompts] if isinstance(prompts, str | Path) else prompts, earlier)
+        earlier = (
+            stack.enter_context(_open_earlier(target))
+            if target and target.exists() and not overwrite
+            else None
+        )
+        sets = choose_prompts(
+            found, [prompts] if isinstance(prompts, str | Path) else prompts, earlier
+        )
         view_info = _choose_views(views, test_views, view_area, earlier)
         loader = PixelLoader(found.listing.root, pixels, preprocessing, view_info.recipe)
         loaded = None if dry_run else load_model(spec, preprocessing, pixels, chosen_device)
@@ -150,13 +156,17 @@ def extract(
     return Extraction(target, census, encoded, size)
 
 
-def _check_outputs(output: Path | None, source: Path, dry_run: bool, preview: str | Path | None) -> None:
+def _check_outputs(
+    output: Path | None, source: Path, dry_run: bool, preview: str | Path | None
+) -> None:
     if output is None and not dry_run:
         raise FeatcacheError("Name the cache to write, with -o CACHE.h5.")
     if output and output.is_dir():
         raise FeatcacheError(f"{output} is a folder. Name a file, such as {output / 'cache.h5'}.")
     if output:
         refuse_to_replace_input(output, source)
+    if output and not dry_run:
+        require_folder(output.parent)
     if preview and Path(preview).suffix.lower() != ".png":
         raise FeatcacheError(f"--preview {preview}: the name must end in .png.")
 
@@ -169,7 +179,10 @@ def _open_earlier(output: Path) -> Cache:
 
 
 def _choose_views(
-    views: int | None, test_views: int | None, area: tuple[float, float] | None, earlier: Cache | None
+    views: int | None,
+    test_views: int | None,
+    area: tuple[float, float] | None,
+    earlier: Cache | None,
 ) -> ViewInfo:
     """What is not named stays as the earlier cache has it, so that an update drops no views."""
     before = earlier.header.views if earlier else ViewInfo()

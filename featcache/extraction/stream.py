@@ -56,7 +56,9 @@ class Timing:
 
     def verdict(self) -> str:
         share = self.waiting_for_pictures / self.seconds
-        limit = "decoding (raise --workers, or use faster storage)" if share > 0.2 else "the encoder"
+        limit = (
+            "decoding (raise --workers, or use faster storage)" if share > 0.2 else "the encoder"
+        )
         return (
             f"{self.rows / self.seconds:,.1f} images/s. The limit was {limit}: "
             f"{share:.0%} of the time went in waiting for pictures."
@@ -84,7 +86,9 @@ class _Batches(Dataset[Decoded]):
             else:
                 keys += [(job.sha256, view) for view in job.views]
         stacked = torch.from_numpy(np.stack(pictures)) if pictures else torch.empty(0)
-        return Decoded(keys, stacked, unreadable, sum(len(job.views) for job in self.batches[index]))
+        return Decoded(
+            keys, stacked, unreadable, sum(len(job.views) for job in self.batches[index])
+        )
 
 
 def encode_jobs(

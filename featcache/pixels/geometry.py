@@ -24,7 +24,9 @@ def clean_view(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
         corner = ((width - wide) // 2, (height - high) // 2)
         canvas.paste(image.resize((wide, high), resample), corner)
         return canvas
-    if width == height:  # torchvision's Resize rounds down; open_clip's own, for oblongs, to nearest
+    if (
+        width == height
+    ):  # torchvision's Resize rounds down; open_clip's own, for oblongs, to nearest
         wide, high = (int(width * side / min(image.size)) for side in image.size)
     else:
         wide, high = (round(side / min(ratios)) for side in image.size)
@@ -58,4 +60,6 @@ def random_view(
 
 
 def _uniforms(key: str) -> list[float]:
-    return [word / 2**32 for word in struct.unpack_from("<5I", hashlib.sha256(key.encode()).digest())]
+    return [
+        word / 2**32 for word in struct.unpack_from("<5I", hashlib.sha256(key.encode()).digest())
+    ]

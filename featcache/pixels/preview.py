@@ -19,7 +19,9 @@ def draw_preview(path: Path, catalogue: Catalogue, loader: PixelLoader, with_vie
 
     images = catalogue.images
     views = [CLEAN, 0, 1] if with_views else [CLEAN]
-    by_class = [np.flatnonzero(images.label == label)[:24] for label in np.unique(images.label)[:24]]
+    by_class = [
+        np.flatnonzero(images.label == label)[:24] for label in np.unique(images.label)[:24]
+    ]
     in_turn = (row for rows in zip_longest(*by_class) for row in rows if row is not None)
     figure = Figure(figsize=(2 * COLUMNS, 2.3 * ROWS), layout="constrained")
     cells = iter(figure.subplots(ROWS, COLUMNS).flat)

@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from featcache.prompts.files import NamedPromptFile, PromptFile, read_prompt_argument, read_prompt_file
+from featcache.prompts.files import (
+    NamedPromptFile,
+    PromptFile,
+    read_prompt_argument,
+    read_prompt_file,
+)
 from featcache.prompts.sets import DEFAULT_PROMPTS, PromptSets, prompt_sets, stored_sets
 from featcache.sources.source import Source
 from featcache.store.cache import Cache
 
 
-def choose_prompts(source: Source, arguments: Sequence[str | Path], earlier: Cache | None) -> PromptSets:
+def choose_prompts(
+    source: Source, arguments: Sequence[str | Path], earlier: Cache | None
+) -> PromptSets:
     """For each set: the files given, else what the user stored earlier, the manifest, the default."""
     classes = source.classes
     given = [read_prompt_argument(argument) for argument in arguments]

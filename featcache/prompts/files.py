@@ -69,7 +69,9 @@ def read_prompt_file(path: Path, chosen: PromptSetName | None = None) -> NamedPr
                 content = {key: content[key] for key in ("written_by", chosen) if key in content}
         case ".json":
             found = read_json(path)
-            content = {chosen or ("templates" if isinstance(found, list) else "descriptions"): found}
+            content = {
+                chosen or ("templates" if isinstance(found, list) else "descriptions"): found
+            }
         case _:
             lines = [line.strip() for line in read_text(path).splitlines()]
             content = {chosen or "templates": [line for line in lines if not line.startswith("#")]}

@@ -46,7 +46,9 @@ def prompt_sets(
     return sets
 
 
-def stored_sets(cache: Cache, classes: Sequence[ClassName], names: Iterable[PromptSetName]) -> PromptSets:
+def stored_sets(
+    cache: Cache, classes: Sequence[ClassName], names: Iterable[PromptSetName]
+) -> PromptSets:
     """A cache's own sets, joined again to classes that may have changed since."""
     labels, index = cache.classes, {name.label: at for at, name in enumerate(classes)}
     new_index = {old: index[label] for old, label in enumerate(labels) if label in index}

@@ -54,7 +54,9 @@ def masks_among(paths: Sequence[str]) -> set[str]:
             masks.add(path)
     with_images = {f[:at] for f in by_folder for at, name in enumerate(f) if name in IMAGE_FOLDERS}
     for folder, inside in by_folder.items():
-        if any(MASK_FOLDER.fullmatch(n) and folder[:at] in with_images for at, n in enumerate(folder)):
+        if any(
+            MASK_FOLDER.fullmatch(n) and folder[:at] in with_images for at, n in enumerate(folder)
+        ):
             masks.update(inside)
     return masks
 

@@ -45,7 +45,9 @@ def label_by_folder(paths: list[str], root: Path) -> list[Entry]:
     folders = {path.rpartition("/")[0] for path in paths}
     chains = _without_wrappers(
         {
-            folder: [name for name in folder.split("/") if name.casefold() not in {"", *IMAGE_FOLDERS}]
+            folder: [
+                name for name in folder.split("/") if name.casefold() not in {"", *IMAGE_FOLDERS}
+            ]
             for folder in folders
         }
     )

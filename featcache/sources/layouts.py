@@ -51,22 +51,11 @@ def list_manifest(manifest: Manifest, name: str, root: Path, selection: Selectio
     return listing
 
 
-def _needed_paths(layout: Layout) -> list[str]:
-    match layout:
-        case FoldersLayout(splits=splits) if splits:
-            return [clean_path(f"{layout.images}/{folder}") for folder in splits.values()]
-        case CoopLayout():
-            return [layout.file, layout.images]
-        case LinesLayout() | TableLayout():
-            return [*layout.files.values(), layout.images]
-    return [layout.images]
-
-
 def _fitting_layout(manifest: Manifest, name: str, root: Path) -> Layout:
     for layout in manifest.layout:
-        if all((root / path).exists() for path in _needed_paths(layout)):
+        if all((root / path).exists() for path in layout.needed_paths):
             return layout
-    wanted = "; or ".join(", ".join(_needed_paths(layout)) for layout in manifest.layout)
+    wanted = "; or ".join(", ".join(layout.needed_paths) for layout in manifest.layout)
     source = f" Source: {manifest.source}" if manifest.source else ""
     raise FeatcacheError(f"{root} does not hold {name}: expected {wanted}. Check --root.{source}")
 
@@ -133,7 +122,9 @@ def _table_entries(layout: TableLayout, root: Path) -> Iterator[Entry]:
         table = Table(root / file, layout.path_column)
         path = table.required(layout.path_column)
         wanted = {table.required(column): value for column, value in layout.where.items()}
-        columns = {name: table.required(name) for name in layout.class_columns or [layout.label_column]}
+        columns = {
+            name: table.required(name) for name in layout.class_columns or [layout.label_column]
+        }
         for _, cells in table.rows():
             if layout.class_columns:
                 labels = [name for name, at in columns.items() if cells[at] in ("1", "1.0", "1,0")]

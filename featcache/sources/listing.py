@@ -72,9 +72,7 @@ def is_absolute(path: str) -> bool:
     return path.startswith("/") or PureWindowsPath(path).is_absolute()
 
 
-def relative_to_root(
-    entries: list[Entry], root: Path, source: Path
-) -> tuple[Path, list[Entry]]:
+def relative_to_root(entries: list[Entry], root: Path, source: Path) -> tuple[Path, list[Entry]]:
     """Make absolute paths relative, since a cache must not say where it was made."""
     if not any(is_absolute(entry.path) for entry in entries):
         return root, entries

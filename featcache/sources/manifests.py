@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
+from featcache.errors import FeatcacheError
 from featcache.pixels.rules import PixelRules, Resize
 from featcache.store.header import Setting
 from featcache.textfiles import read_toml, validated
@@ -24,15 +25,28 @@ class _Layout(_Section):
     images: str = "."
     counts: dict[Split | Literal["classes"], PositiveInt] = {}
 
+    @property
+    def needed_paths(self) -> list[str]:
+        """What must exist under the root for this layout to be the one in use."""
+        return [self.images]
+
 
 class FoldersLayout(_Layout):
     kind: Literal["folders"]
     splits: dict[Split, str] = {}
 
+    @property
+    def needed_paths(self) -> list[str]:
+        return [Path(self.images, f).as_posix() for f in self.splits.values()] or [self.images]
+
 
 class CoopLayout(_Layout):
     kind: Literal["coop"]
     file: str
+
+    @property
+    def needed_paths(self) -> list[str]:
+        return [self.file, self.images]
 
 
 class PatternLayout(_Layout):
@@ -42,20 +56,26 @@ class PatternLayout(_Layout):
     pattern: re.Pattern[str]
 
 
-class LinesLayout(_Layout):
+class _ListedLayout(_Layout):
+    files: dict[Split, str]
+
+    @property
+    def needed_paths(self) -> list[str]:
+        return [*self.files.values(), self.images]
+
+
+class LinesLayout(_ListedLayout):
     """Text files with an image a line; the pattern's named groups fill in `path`."""
 
     kind: Literal["lines"]
-    files: dict[Split, str]
     pattern: re.Pattern[str]
     path: str = "{path}"
 
 
-class TableLayout(_Layout):
+class TableLayout(_ListedLayout):
     """CSV files with a label column, or with a 0/1 column a class of which exactly one is 1."""
 
     kind: Literal["table"]
-    files: dict[Split, str]
     path_column: str = "path"
     label_column: str = "label"
     class_columns: list[str] = []
@@ -97,6 +117,12 @@ def read_manifest(path: Path) -> Manifest:
 
 def shipped_manifests() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(str(files("data_manifests"))).glob("*.toml"))}
+
+
+def shipped_manifest(name: str) -> Manifest:
+    if name not in (paths := shipped_manifests()):
+        raise FeatcacheError(f"There is no data set {name!r}. `featcache datasets` lists them.")
+    return read_manifest(paths[name])
 
 
 def datasets() -> dict[str, Manifest]:

@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from featcache.console import say
 from featcache.errors import FeatcacheError, name_some
 from featcache.limits import MAX_CLASSES, MAX_IMAGES, MAX_NAME_CHARACTERS, refuse_past
 from featcache.sources.coop import find_image_folder, list_split_file
-from featcache.sources.folders import Selection, list_folder
+from featcache.sources.folders import Selection, list_folder, list_unlabelled
 from featcache.sources.layouts import list_manifest
-from featcache.sources.listing import Listing, readable, relative_to_root
+from featcache.sources.listing import Entry, Listing, readable, relative_to_root
 from featcache.sources.manifests import Manifest, read_manifest, shipped_manifests
 from featcache.sources.tables import Columns, read_label_table
 from featcache.store.header import ClassName
@@ -61,6 +62,31 @@ def read_source(
         for label in listing.labels
     ]
     return Source(name, listing, classes, manifest, path)
+
+
+def list_for_prediction(inputs: list[Path], root: Path | None) -> Listing:
+    """Folders, image files or tables of paths, with no labels. One folder's paths are relative to it."""
+    listings = []
+    for path in inputs:
+        if not path.exists():
+            raise FeatcacheError(f"{path} does not exist.")
+        if path.is_dir():
+            listings.append(list_unlabelled(path, Selection()))
+        elif path.suffix.lower() in TABLE_SUFFIXES:
+            listings.append(Listing(root or path.parent, read_label_table(path, Columns()).entries))
+        else:
+            listings.append(Listing(Path(), [Entry(path.as_posix())]))
+        for note in listings[-1].notes:
+            say(note)
+    start = listings[0].root if len(listings) == 1 else Path()
+    paths = [
+        entry.path if len(listings) == 1 else (listing.root / entry.path).as_posix()
+        for listing in listings
+        for entry in listing.entries
+    ]
+    merged = Listing(start, [Entry(path) for path in dict.fromkeys(paths)])
+    check_listing(merged, inputs[0])
+    return merged
 
 
 def _locate(source: str | Path, root: Path | None) -> Path:

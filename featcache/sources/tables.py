@@ -124,7 +124,9 @@ def read_label_table(path: Path, columns: Columns) -> LabelTable:
     return LabelTable(
         entries,
         present={role for role, index in at.items() if index is not None},
-        unused=[name for index, name in enumerate(table.names) if name and index not in at.values()],
+        unused=[
+            name for index, name in enumerate(table.names) if name and index not in at.values()
+        ],
     )
 
 

@@ -58,6 +58,16 @@ def refuse_to_replace_input(output: Path, *inputs: Path) -> None:
         raise FeatcacheError(f"{output} is also an input. Choose another output.")
 
 
+def require_folder(path: Path) -> None:
+    """Make the folder now, so that a long run does not end by finding that it cannot write."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FeatcacheError(f"Cannot make the folder {path}: {error.strerror}.") from None
+    if not os.access(path, os.W_OK):
+        raise FeatcacheError(f"You may not write in {path}. Choose another output.")
+
+
 def _sync_folder(folder: Path) -> None:
     # Makes the rename durable before parts are deleted. Windows and some mounts cannot.
     with suppress(OSError):

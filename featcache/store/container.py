@@ -45,7 +45,8 @@ def stamp_of(path: Path) -> Stamp:
 class Container:
     """An open file of named arrays, with a JSON header."""
 
-    def __init__(self, path: str | os.PathLike[str], kind: Kind) -> None:
+    def __init__(self, path: str | os.PathLike[str], kind: Kind | None) -> None:
+        """With no `kind`, any of them opens."""
         self.path = Path(path)
         self._datasets: dict[str, h5py.Dataset] = {}
         self._checksums: dict[str, np.ndarray] = {}
@@ -55,7 +56,9 @@ class Container:
         if not self.path.is_file() or not os.access(self.path, os.R_OK):
             raise FeatcacheError(f"{self.path} is not a file that you may read.")
         if not h5py.is_hdf5(self.path):
-            raise DamagedFileError(f"{self.path} is not a featcache {kind}, or is damaged.")
+            raise DamagedFileError(
+                f"{self.path} is not a featcache {kind or 'file'}, or is damaged."
+            )
         with self._hdf5_faults():
             self._file = h5py.File(self.path, "r", locking=False)
         try:
@@ -157,13 +160,18 @@ class Container:
         except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
             raise self.damaged(f"HDF5 cannot read it ({error})") from None
 
-    def _check_format(self, kind: Kind) -> None:
+    def _check_format(self, kind: Kind | None) -> None:
         found, version = self._file.attrs.get("format"), self._file.attrs.get("format_version")
         if not isinstance(found, bytes) or not isinstance(version, np.integer):
-            raise FeatcacheError(f"{self.path} is an HDF5 file, but not a featcache {kind}.")
-        if found != f"featcache {kind}".encode():
-            other = found.decode(errors="replace")
-            raise FeatcacheError(f"{self.path} is a {other}; a featcache {kind} is needed here.")
+            raise FeatcacheError(
+                f"{self.path} is an HDF5 file, but not a featcache {kind or 'file'}."
+            )
+        self.kind = found.decode(errors="replace").removeprefix("featcache ")
+        self.format_version = int(version)
+        if self.kind != (kind or self.kind):
+            raise FeatcacheError(
+                f"{self.path} is a featcache {self.kind}; a {kind} is needed here."
+            )
         if version > FORMAT_VERSION:
             raise FeatcacheError(
                 f"{self.path} has format {version}, and this featcache reads up to format "

@@ -1,0 +1,44 @@
+"""The `demo` command: the main job on scikit-learn's handwritten digits."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from adapters.sweep.adapt import adapt
+from adapters.sweep.results import Results
+from featcache.console import say
+from featcache.store.atomic import require_folder, write_text
+
+DEMO_MODEL = "ViT-B-32/openai"
+IMAGES_PER_DIGIT = 50
+DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+TEMPLATES = ("a handwritten digit {}.", "a blurry photo of the number {}.")
+
+
+def demo(
+    output: str | Path = "featcache-demo", *, model: str = DEMO_MODEL, device: str | None = None
+) -> Results:
+    """Write the digits as class folders, extract them, and compare the default methods."""
+    from featcache.extraction.extract import extract
+
+    folder = Path(output)
+    _write_digits(folder / "digits")
+    write_text(folder / "templates.txt", "\n".join(TEMPLATES) + "\n")
+    say(f"Extracting {10 * IMAGES_PER_DIGIT} digits with {model}; a first run downloads the model.")
+    cache = folder / "digits.h5"
+    extract(folder / "digits", cache, model=model, prompts=folder / "templates.txt", device=device)
+    adapting_on = None if device == "mps" else device
+    return adapt(cache, shots=[1, 4, 16], seeds=3, device=adapting_on, output=folder)
+
+
+def _write_digits(folder: Path) -> None:
+    """The UCI digits of Alpaydin and Kaynak (1998), which scikit-learn ships."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    for digit, name in enumerate(DIGIT_NAMES):
+        require_folder(folder / name)
+        for at in np.flatnonzero(digits.target == digit)[:IMAGES_PER_DIGIT]:
+            ink = np.pad(digits.images[at], 1) * (255 / 16)
+            Image.fromarray((255 - ink).astype(np.uint8)).save(folder / name / f"{at:04d}.png")

@@ -1,0 +1,1 @@
+"""`fit` and `predict`: one method, saved to a file and used on new images."""

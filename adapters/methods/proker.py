@@ -1,0 +1,83 @@
+"""ProKeR: A Kernel Perspective on Few-Shot Adaptation of Large Vision-Language Models."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from adapters.episodes.features import Features
+from adapters.episodes.task import Task, Validation
+from adapters.methods.base import Adapter, Needs
+from adapters.methods.key_cache import support_keys
+from adapters.methods.search import best_of
+from featcache.limits import refuse_past
+
+# (beta, lambda) by shots, as the authors carry them over from ImageNet.
+CARRIED_OVER = {1: (3.0, 0.05), 2: (2.6, 0.05), 4: (1.5, 0.05), 8: (1.66, 0.07), 16: (1.7, 0.1)}
+MOST_VIEW_ROWS = 4096
+MOST_ROWS = 20_000
+
+
+@dataclass(kw_only=True, eq=False)
+class ProKeR(Adapter):
+    """Kernel ridge regression on what the zero-shot cosines get wrong."""
+
+    paper = "Bendou et al., CVPR 2025"
+    needs = Needs(views=True)
+
+    beta: PositiveFloat | None = None
+    ridge: PositiveFloat | None = None
+    least_beta: PositiveFloat = 0.5
+    most_beta: PositiveFloat = 3.0
+    betas: PositiveInt = 20
+    least_ridge: PositiveFloat = 0.001
+    most_ridge: PositiveFloat = 1.0
+    ridges: PositiveInt = 100
+
+    def fit(self, task: Task) -> Self:
+        refuse_past(MOST_ROWS, len(task.labels), "support images", "proker")
+        views = task.support.views()
+        separate = views.shape[0] * views.shape[1] <= MOST_VIEW_ROWS
+        self.keys_ = normalize(views, dim=2).flatten(0, 1) if separate else support_keys(task)
+        self.text_ = task.prompts.classifier()
+        targets = task.one_hot().repeat_interleave(len(self.keys_) // len(views), 0)
+        residual = (targets - self.keys_ @ self.text_.T).double()
+        cosines = (self.keys_ @ self.keys_.T).double()
+        beta, ridge = CARRIED_OVER[min(CARRIED_OVER, key=lambda k: abs(math.log(k / task.shots)))]
+        self.beta_, ridge = self.beta or beta, self.ridge or ridge
+        if task.validation:
+            grid = self._grid(cosines, residual, task.validation)
+            self.beta_, ridge = best_of(grid, task.validation.labels)
+        # (I + K / lambda)^-1, as in the paper: lambda times the textbook solution.
+        system = cosines.sub_(1).mul_(self.beta_).exp_().div_(ridge)
+        system.diagonal().add_(1)
+        self.gains_ = torch.cholesky_solve(residual, torch.linalg.cholesky(system)).float()
+        self.notes_ = {
+            "beta": self.beta_,
+            "ridge": ridge,
+            "views": "separate" if separate else "averaged",
+        }
+        return self
+
+    def logits(self, features: Features) -> Tensor:
+        queries = features.unit()
+        return (
+            queries @ self.text_.T + (self.beta_ * (queries @ self.keys_.T - 1)).exp() @ self.gains_
+        )
+
+    def _grid(
+        self, cosines: Tensor, residual: Tensor, validation: Validation
+    ) -> Iterator[tuple[tuple[float, float], Tensor]]:
+        """One eigendecomposition for each beta serves every lambda."""
+        queries = validation.features.unit()
+        zero_shot, affinity = queries @ self.text_.T, (queries @ self.keys_.T).double()
+        for beta in torch.linspace(self.least_beta, self.most_beta, self.betas).tolist():
+            spectrum, axes = torch.linalg.eigh((beta * (cosines - 1)).exp())
+            left, right = (beta * (affinity - 1)).exp() @ axes, axes.T @ residual
+            for ridge in torch.linspace(self.least_ridge, self.most_ridge, self.ridges).tolist():
+                yield (beta, ridge), zero_shot + left @ (right / (1 + spectrum / ridge)[:, None])

@@ -1,0 +1,1 @@
+"""Methods that learn words for the live text tower. The image features stay cached."""

@@ -1,0 +1,48 @@
+"""CoOp: Learning to Prompt for Vision-Language Models."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from adapters.episodes.task import Task
+from adapters.methods.base import Needs
+from adapters.methods.prompt_learning.context import ContextPrompts, announce, required, vectors_of
+from adapters.methods.training import Schedule, coop_sgd, learnt
+from adapters.methods.zero_shot import CosineClassifier
+
+
+@dataclass(kw_only=True, eq=False)
+class CoOp(CosineClassifier):
+    """Learns the words before the class name. Given `words`, it starts from them."""
+
+    paper = "Zhou et al., IJCV 2022"
+    needs = Needs(views=True, text_tower=True)
+
+    length: PositiveInt = 16
+    words: str | None = None
+    epochs: PositiveInt | None = None
+    rate: PositiveFloat = 0.002
+    batch_size: PositiveInt = 32
+
+    def fit(self, task: Task) -> Self:
+        context = learnt(self._first_context(task))
+        prompts, schedule = self._prepare(task, context, passes_per_step=2)
+        return self.learn(task, lambda: prompts(context), coop_sgd([context], self.rate), schedule)
+
+    def _first_context(self, task: Task) -> Tensor:
+        words = vectors_of(required(task.text_tower), self.words or "a")
+        if self.words:
+            return words
+        return 0.02 * torch.randn(self.length, words.shape[1], generator=task.generator()).to(words)
+
+    def _prepare(
+        self, task: Task, context: Tensor, passes_per_step: int
+    ) -> tuple[ContextPrompts, Schedule]:
+        prompts = ContextPrompts(required(task.text_tower), task.prompts.wordings, len(context))
+        epochs = self.epochs or (50 if task.shots < 2 else 100 if task.shots <= 4 else 200)
+        schedule = Schedule.of_epochs(task, epochs, self.batch_size, warm_up=True)
+        announce(type(self).__name__, lambda: prompts(context), passes_per_step * schedule.steps)
+        return prompts, schedule

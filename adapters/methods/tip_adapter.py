@@ -1,0 +1,111 @@
+"""Tip-Adapter: Training-free Adaption of CLIP for Few-shot Classification, and its trained form."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from adapters.episodes.features import Features
+from adapters.episodes.task import Task
+from adapters.methods.base import Adapter, Needs
+from adapters.methods.key_cache import (
+    ZERO_SHOT_SCALE,
+    TuningRows,
+    cache_scores,
+    confidence_weights,
+    search_cache,
+    support_keys,
+    tuning_rows,
+)
+from adapters.methods.search import steps_up_to
+from adapters.methods.training import Schedule, adamw, learnt, train
+
+
+@dataclass(kw_only=True, eq=False)
+class KeyCache(Adapter):
+    """Zero-shot logits, plus alpha times each class's cache score."""
+
+    needs = Needs(views=True)
+
+    alpha: NonNegativeFloat = 2.0
+    beta: PositiveFloat = 1.0
+    most_alpha: PositiveFloat = 10.0
+    most_beta: PositiveFloat = 12.0
+
+    def logits(self, features: Features) -> Tensor:
+        return self._score(features.unit())
+
+    def _start(self, task: Task, text: Tensor, values: Tensor | float = 1.0) -> None:
+        self.text_, self.keys_, self.labels_ = text, support_keys(task), task.labels
+        self.values_ = task.balance * values
+        self.alpha_, self.beta_ = self.alpha, self.beta
+
+    def _affinity(self, queries: Tensor) -> Tensor:
+        return self.keys_ @ queries.T
+
+    def _score(self, queries: Tensor) -> Tensor:
+        cached = cache_scores(
+            self._affinity(queries), self.values_, self.labels_, len(self.text_), self.beta_
+        )
+        return ZERO_SHOT_SCALE * queries @ self.text_.T + self.alpha_ * cached
+
+    def _search(
+        self, task: Task, rows: TuningRows | None, values: list[Tensor] | None = None
+    ) -> None:
+        """Pick beta and alpha, and one of `values` if given, on the authors' grid."""
+        if rows:
+            values = values or [self.values_]
+            self.beta_, self.alpha_, chosen = search_cache(
+                task,
+                rows,
+                ZERO_SHOT_SCALE * rows.queries @ self.text_.T,
+                self._affinity(rows.queries),
+                values,
+                steps_up_to(self.most_beta, 200),
+                steps_up_to(self.most_alpha, 20),
+            )
+            self.values_ = values[chosen]
+        self.notes_ = {"alpha": self.alpha_, "beta": self.beta_}
+
+
+@dataclass(kw_only=True, eq=False)
+class TipAdapter(KeyCache):
+    """Adds a cache of the support's embeddings to the zero-shot logits."""
+
+    paper = "Zhang et al., ECCV 2022"
+
+    reweighting: bool = False
+
+    def fit(self, task: Task) -> Self:
+        self._start_cache(task)
+        self._search(task, tuning_rows(task, or_support=True))
+        return self
+
+    def _start_cache(self, task: Task) -> None:
+        values = confidence_weights(support_keys(task), task) if self.reweighting else 1.0
+        self._start(task, task.prompts.classifier(), values)
+
+
+@dataclass(kw_only=True, eq=False)
+class TipAdapterF(TipAdapter):
+    """Tip-Adapter with its keys fine-tuned."""
+
+    epochs: PositiveInt = 20
+    rate: PositiveFloat = 1e-3
+
+    def fit(self, task: Task) -> Self:
+        self._start_cache(task)
+        self.keys_ = learnt(self.keys_)
+        pool = normalize(task.support.views(), dim=2)
+        train(
+            task,
+            adamw([self.keys_], self.rate, eps=1e-4, decay=0.01),
+            Schedule.of_epochs(task, self.epochs, 256),
+            lambda batch: batch.cross_entropy(self._score(batch.of(pool))),
+            checkpoint_by=self.logits,
+        )
+        # The keys have been fitted to the support, so it cannot stand in for validation rows.
+        self._search(task, tuning_rows(task, or_support=False))
+        return self

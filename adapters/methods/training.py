@@ -1,0 +1,124 @@
+"""The one training loop."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from adapters.episodes.features import Features
+from adapters.episodes.task import Task
+from adapters.methods.search import validation_score
+
+WARM_UP_RATE = 1e-5
+CHECKPOINTS = 50
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Support images by position, and a view of each."""
+
+    images: Tensor
+    views: Tensor
+    labels: Tensor
+    balance: Tensor
+
+    def of(self, pool: Tensor) -> Tensor:
+        """pool: [support, views, width]. Returns [batch, width]."""
+        return pool[self.images, self.views]
+
+    def cross_entropy(self, logits: Tensor) -> Tensor:
+        """Weighted so that unequal classes count alike."""
+        losses = torch.nn.functional.cross_entropy(logits, self.labels, reduction="none")
+        return (losses * self.balance).mean()
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A cosine decay over `steps`, after `warm_up` steps at a tiny rate."""
+
+    steps: int
+    batch_size: int
+    warm_up: int = 0
+
+    @classmethod
+    def of_epochs(
+        cls, task: Task, epochs: int, batch_size: int, *, warm_up: bool = False
+    ) -> "Schedule":
+        per_epoch = math.ceil(len(task.labels) / batch_size)
+        return cls(epochs * per_epoch, batch_size, per_epoch if warm_up and epochs > 1 else 0)
+
+    def rate(self, base: float, step: int) -> float:
+        if step < self.warm_up:
+            return WARM_UP_RATE
+        return base * (1 + math.cos(math.pi * step / self.steps)) / 2
+
+
+def learnt(initial: Tensor) -> Tensor:
+    return initial.detach().clone().requires_grad_()
+
+
+def random_weights(
+    shape: tuple[int, ...], fan_in: int, generator: torch.Generator, device: torch.device
+) -> Tensor:
+    """Uniform within 1/sqrt(fan_in), as torch.nn.Linear starts."""
+    values = (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(fan_in)
+    return values.to(device).requires_grad_()
+
+
+def adamw(
+    groups: Iterable[Tensor] | Iterable[dict], rate: float, eps: float, decay: float
+) -> torch.optim.AdamW:
+    return torch.optim.AdamW(groups, rate, eps=eps, weight_decay=decay, fused=True)
+
+
+def coop_sgd(parameters: Iterable[Tensor], rate: float) -> torch.optim.SGD:
+    """The optimiser of CoOp, and of the papers that build on its code."""
+    return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=5e-4)
+
+
+def train(
+    task: Task,
+    optimiser: torch.optim.Optimizer,
+    schedule: Schedule,
+    loss: Callable[[Batch], Tensor],
+    *,
+    checkpoint_by: Callable[[Features], Tensor] | None = None,
+) -> None:
+    """Minimise `loss`, and leave the parameters detached.
+
+    With validation rows, `checkpoint_by` scores them, and the best checkpoint is kept.
+    """
+    groups = optimiser.param_groups
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    base_rates = [group["lr"] for group in groups]
+    every = math.ceil(max(len(task.labels) / schedule.batch_size, schedule.steps / CHECKPOINTS))
+    best, best_score = parameters, -1.0
+    for step, batch in enumerate(islice(_batches(task, schedule.batch_size), schedule.steps)):
+        for group, base in zip(groups, base_rates, strict=True):
+            group["lr"] = schedule.rate(base, step)
+        optimiser.zero_grad()
+        with torch.enable_grad():
+            loss(batch).backward()
+        optimiser.step()
+        if checkpoint_by and task.validation and (schedule.steps - 1 - step) % every == 0:
+            with torch.no_grad():
+                score = validation_score(task.validation, checkpoint_by)
+            if score >= best_score:
+                best, best_score = [parameter.detach().clone() for parameter in parameters], score
+    for parameter, kept in zip(parameters, best, strict=True):
+        parameter.requires_grad_(False).grad = None
+        parameter.copy_(kept)
+
+
+def _batches(task: Task, size: int) -> Iterator[Batch]:
+    """Epoch after epoch, each image once, in a view drawn afresh."""
+    generator, device, count = task.generator(), task.labels.device, len(task.labels)
+    while True:
+        order = torch.randperm(count, generator=generator).to(device)
+        views = torch.randint(max(task.support.view_count, 1), (count,), generator=generator)
+        # Even batches: a last one of a single image would break a batch norm.
+        for images in order.tensor_split(math.ceil(count / size)):
+            yield Batch(images, views.to(device)[images], task.labels[images], task.balance[images])

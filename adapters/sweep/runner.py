@@ -1,0 +1,120 @@
+"""Fits a batch of draws, then streams the query past all of them at once."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from adapters.episodes.dataset import Dataset
+from adapters.episodes.draws import Episode
+from adapters.episodes.features import Features
+from adapters.episodes.task import Task
+from adapters.methods.base import Adapter, Needs
+from adapters.methods.registry import Choice
+from adapters.sweep.target import Target
+from featcache.errors import FeatcacheError
+
+BATCH_BYTES = 768 * 1024**2
+BATCH_SECONDS = 20.0
+
+
+@dataclass(frozen=True)
+class Job:
+    choice: Choice
+    episode: Episode
+
+
+@dataclass(frozen=True)
+class Fitted:
+    job: Job
+    adapter: Adapter
+    seconds: float
+
+
+def fit_timed(adapter: Adapter, task: Task) -> float:
+    started = time.perf_counter()
+    adapter.text_tower = task.text_tower
+    adapter.fit(task)
+    if task.labels.is_cuda:
+        torch.cuda.synchronize(task.labels.device)
+    return time.perf_counter() - started
+
+
+def run_jobs(
+    jobs: Sequence[Job], dataset: Dataset, target: Target, advance: Callable[[int], None]
+) -> Iterator[list[tuple[Fitted, np.ndarray]]]:
+    """Yields batches of finished runs, each run with its log probabilities [query, classes].
+
+    A batch closes on memory, and on time, so that an interruption loses little.
+    """
+    dataset.share_rows([job.episode for job in jobs])
+    batch: list[Fitted] = []
+    size, opened = 0, time.monotonic()
+    episode, tasks = None, dict[Needs, Task]()
+    for position, job in enumerate(jobs, 1):
+        if job.episode is not episode:
+            episode, tasks = job.episode, {}
+        adapter = job.choice.create(dataset.info.settings)
+        if adapter.needs not in tasks:
+            tasks[adapter.needs] = dataset.task(job.episode, adapter.needs)
+        batch.append(Fitted(job, adapter, fit_timed(adapter, tasks[adapter.needs])))
+        advance(1)
+        size += _bytes(adapter.state) + 4 * len(target.query(job.episode)) * len(dataset.labels)
+        due = time.monotonic() - opened > BATCH_SECONDS or adapter.needs.text_tower
+        if due or size > BATCH_BYTES or position == len(jobs):
+            episode, tasks = None, {}
+            yield _score(batch, len(dataset.labels), target)
+            batch, size, opened = [], 0, time.monotonic()
+
+
+def checked_logits(
+    fitted: Sequence[Adapter], features: Features, classes: int, name: str
+) -> Tensor:
+    """[draws, images, classes], from adapters of one class."""
+    with torch.no_grad():
+        logits = type(fitted[0]).logits_of_many(fitted, features)
+    if logits.shape[1:] != (len(features), classes):
+        raise FeatcacheError(
+            f"{name} gave logits of shape {tuple(logits.shape[1:])}, not [images, classes]."
+        )
+    if not logits.sum().isfinite():
+        raise FeatcacheError(f"{name} gave logits that are not finite. Check its options.")
+    return logits.float()
+
+
+def _score(batch: list[Fitted], classes: int, target: Target) -> list[tuple[Fitted, np.ndarray]]:
+    queries = [target.query(fitted.job.episode) for fitted in batch]
+    rows = np.unique(np.concatenate(list({id(query): query for query in queries}.values())))
+    by_method = defaultdict(list)
+    for at, fitted in enumerate(batch):
+        by_method[fitted.job.choice.label].append(at)
+    needs = [fitted.adapter.needs for fitted in batch]
+    features = target.dataset.features(
+        rows, layers=any(n.layers for n in needs), views=any(n.query_views for n in needs)
+    )
+    # Classes before images: reductions over a few classes are several times faster that way.
+    scores = torch.empty(len(batch), len(target.dataset.labels), len(rows))
+    for block, some in features.blocks():
+        for label, members in by_method.items():
+            logits = checked_logits([batch[at].adapter for at in members], some, classes, label).mT
+            scores[members, :, block] = logits[:, target.columns or slice(None)].cpu()
+    finished = []
+    for fitted, query, logits in zip(batch, queries, scores, strict=True):
+        own = logits if len(query) == len(rows) else logits[:, np.searchsorted(rows, query)]
+        finished.append((fitted, fitted.adapter.log_probabilities(own.T).numpy()))
+    return finished
+
+
+def _bytes(state: dict[str, object]) -> int:
+    return sum(
+        value.nbytes
+        if isinstance(value, Tensor)
+        else _bytes(value)
+        if isinstance(value, dict)
+        else 0
+        for value in state.values()
+    )

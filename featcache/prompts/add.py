@@ -1,0 +1,74 @@
+"""The `prompts` command."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from featcache.devices import pick_device
+from featcache.encoder.model import load_recorded_model
+from featcache.errors import FeatcacheError
+from featcache.limits import require_within
+from featcache.prompts.embed import count_cuts, embed_sets
+from featcache.prompts.files import read_prompt_argument, read_prompt_file
+from featcache.prompts.llm.backends import open_backend
+from featcache.prompts.llm.bootstrap import bootstrap
+from featcache.prompts.llm.questions import DESCRIPTION_QUESTIONS, confusable_pairs
+from featcache.prompts.sets import prompt_sets
+from featcache.sharing.rewrite import rewrite
+from featcache.store.atomic import require_folder
+from featcache.store.cache import Cache
+from featcache.store.container import stamp_of
+
+
+def add_prompts(
+    cache: str | Path,
+    prompts: Sequence[str | Path] | str | Path = (),
+    *,
+    llm: str | None = None,
+    llm_model: str | None = None,
+    save: str | Path | None = None,
+    confusers: int = 3,
+    descriptions: int = 5,
+    timeout: float = 120,
+    model: str | None = None,
+    device: str | None = None,
+) -> dict[str, int]:
+    """Add or replace a cache's prompt sets, from files or a language model (docs/prompts.md).
+
+    Returns how many sentences each set has afterwards.
+    """
+    arguments = [prompts] if isinstance(prompts, str | Path) else prompts
+    require_within(0, len(DESCRIPTION_QUESTIONS), descriptions=descriptions)
+    require_within(0, None, confusers=confusers, timeout=timeout)
+    if not arguments and not (llm and (confusers or descriptions)):
+        raise FeatcacheError("There is nothing to add. Give --prompts FILE, or --llm URL_OR_MODEL.")
+    path, on = Path(cache), pick_device(device)
+    answers = Path(save) if save else path.with_suffix(".prompts.toml")
+    if answers.suffix.lower() != ".toml":
+        raise FeatcacheError(f"--save {answers}: the name must end in .toml.")
+    with Cache(path) as opened:
+        header, classes = opened.header, opened.header.dataset.classes
+        if not classes:
+            raise FeatcacheError(f"{path} has no classes to write prompts for.")
+        target = path.resolve()  # through a link, so that the cache itself is replaced
+        require_folder(target.parent)
+        sets = prompt_sets(map(read_prompt_argument, arguments), classes, "user")
+        tower = load_recorded_model(header.encoder, path, model, on).text
+        embedded = opened.all_prompts()
+        sets = count_cuts(sets, classes, tower)
+        embedded |= embed_sets(sets, tower, opened)
+        if llm:
+            pairs = confusable_pairs(embedded["templates"], [c.wording for c in classes], confusers)
+            bootstrap(
+                open_backend(llm, llm_model, timeout, on), answers, classes, pairs, descriptions
+            )
+            written = prompt_sets([read_prompt_file(answers)], classes, "user")
+            written = count_cuts(
+                {n: s for n, s in written.items() if n not in sets}, classes, tower
+            )
+            embedded |= embed_sets(written, tower, opened)
+            sets |= written
+        infos = header.prompts | {name: found.info for name, found in sets.items()}
+        header = header.model_copy(update={"prompts": infos})
+        unchanged = lambda: stamp_of(target) == opened.stamp  # noqa: E731
+        rewrite(opened, target, header, opened.images, opened.skipped, embedded, unchanged)
+    return {name: len(found.sentence) for name, found in embedded.items()}

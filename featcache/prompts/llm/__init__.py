@@ -1,0 +1,1 @@
+"""SCAN's bootstrapping: a language model writes descriptions and contrastive sentences."""

@@ -1,0 +1,1 @@
+"""What is done with a finished cache: describing, checking and copying it."""
