@@ -17,7 +17,7 @@ from featcache.catalogue.table import UNLABELLED
 from featcache.console import say
 from featcache.errors import FeatcacheError, name_some
 from featcache.store.cache import Cache
-from featcache.store.header import EMBEDDING
+from featcache.store.header import EMBEDDING, Setting
 
 if TYPE_CHECKING:
     from featcache.encoder.text import TextTower
@@ -51,6 +51,11 @@ class Dataset:
                 f"{self.cache.path} has {len(self.classes)} labelled classes, and a classifier "
                 "needs two. To label its images with a fitted model, use `featcache predict`."
             )
+
+    def settings(self, method: str, episode: Episode) -> dict[str, Setting]:
+        """What the data set's manifest sets for a method."""
+        tuned = self.info.settings_with_validation if len(episode.validation) else {}
+        return self.info.settings.get(method, {}) | tuned.get(method, {})
 
     def share_rows(self, episodes: list[Episode]) -> None:
         """Have the episodes' support images read once for all of them."""

@@ -80,7 +80,7 @@ def fit(
         )
         if need := unmet_need(choice, dataset, episode, None):
             raise FeatcacheError(f"{cache}: {choice.label} needs {need}.")
-        adapter = choice.create(dataset.info.settings)
+        adapter = choice.create(dataset.settings(choice.name, episode))
         task = dataset.task(episode, adapter.needs)
         fit_timed(adapter, task)
         if not adapter.needs.query_views:

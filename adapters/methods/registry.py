@@ -70,9 +70,9 @@ class Choice:
     options: Mapping[str, Any]
     through_all: bool = False
 
-    def create(self, defaults: Settings) -> Adapter:
+    def create(self, defaults: Mapping[str, Any]) -> Adapter:
         """defaults: the data set's own settings, which the user's options override."""
-        return configured(self.kind, {**defaults.get(self.name, {}), **self.options})
+        return configured(self.kind, {**defaults, **self.options})
 
 
 def choose(

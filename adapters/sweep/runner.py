@@ -58,7 +58,7 @@ def run_jobs(
     for position, job in enumerate(jobs, 1):
         if job.episode is not episode:
             episode, tasks = job.episode, {}
-        adapter = job.choice.create(dataset.info.settings)
+        adapter = job.choice.create(dataset.settings(job.choice.name, job.episode))
         if adapter.needs not in tasks:
             tasks[adapter.needs] = dataset.task(job.episode, adapter.needs)
         batch.append(Fitted(job, adapter, fit_timed(adapter, tasks[adapter.needs])))

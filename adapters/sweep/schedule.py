@@ -50,7 +50,7 @@ def plan_jobs(
     where = dataset.cache.path
     unserved: set[tuple[str, int]] = set()
     for choice in choices:
-        if settings := dataset.info.settings.get(choice.name):
+        if settings := dataset.settings(choice.name, episodes[0]):
             say(
                 f"{where} sets {choice.name}'s "
                 + ", ".join(f"{k}={v}" for k, v in settings.items())
@@ -76,7 +76,7 @@ def unmet_need(choice: Choice, dataset: Dataset, episode: Episode, target: Targe
         return f"layers that {target.dataset.cache.path} leaves out"
     if needs.query_views and target and not target.dataset.view_count(target.query(episode)):
         return "views of the test images (extract --test-views N)"
-    adapter = choice.create(dataset.info.settings)
+    adapter = choice.create(dataset.settings(choice.name, episode))
     return adapter.lacks(
         int(np.bincount(episode.labels).min()), dataset.view_count(episode.support)
     )

@@ -125,6 +125,7 @@ def extract(
         modality=_modality(modality or (manifest and manifest.modality) or remembered),
         classes=found.classes,
         settings=manifest.settings if manifest else {},
+        settings_with_validation=manifest.settings_with_validation if manifest else {},
         train_per_class=train_per_class,
         split_file_sha256=found.listing.split_file_sha256,
     )

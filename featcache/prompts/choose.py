@@ -33,8 +33,8 @@ def choose_prompts(
 
 def _manifest_files(source: Source) -> list[NamedPromptFile]:
     files = []
-    if source.manifest and source.manifest.templates:
-        content = PromptFile(templates=source.manifest.templates)
+    if source.listing.templates:
+        content = PromptFile(templates=source.listing.templates)
         files.append(NamedPromptFile(content, str(source.path)))
     if source.manifest and source.manifest.prompts:
         files.append(read_prompt_file(source.path.parent / source.manifest.prompts))

@@ -29,8 +29,12 @@ def list_manifest(manifest: Manifest, name: str, root: Path, selection: Selectio
     selection = replace(selection, exclude=[*manifest.exclude, *selection.exclude])
     listing = _list_layout(layout, root, selection)
     wording, rename = manifest.wording, manifest.rename
+    listing.templates = manifest.templates
     if manifest.class_list:
-        wording, rename = _imagenet_classes()
+        from featcache.encoder.vocabulary import imagenet
+
+        wording, rename, templates = imagenet()
+        listing.templates = manifest.templates or templates
     # The manifest's spelling of a label wins over the copy's: Normal, NORMAL and normal are one.
     spelling = {folded(label): label for label in wording}
     spelling |= {folded(found): label for found, label in rename.items()}
@@ -47,7 +51,7 @@ def list_manifest(manifest: Manifest, name: str, root: Path, selection: Selectio
     ]
     listing.class_order = [labels.get(label, label) for label in listing.class_order] or [*wording]
     listing.wording |= {label: wording[label] for label in listing.labels if label in wording}
-    listing.notes += _count_differences(listing, layout, name)
+    listing.notes += filter(None, [manifest.note, _count_differences(listing, layout, name)])
     return listing
 
 
@@ -150,17 +154,7 @@ def _group(pattern: re.Pattern[str] | None, path: str) -> str:
     return match[0] if match else ""
 
 
-def _imagenet_classes() -> tuple[dict[str, str], dict[str, str]]:
-    """Wording by WordNet id, and WordNet id by class number."""
-    from open_clip import IMAGENET_CLASSNAMES
-    from timm.data import ImageNetInfo
-
-    synsets = ImageNetInfo("imagenet-1k").label_names()
-    by_number = {str(number): synset for number, synset in enumerate(synsets)}
-    return dict(zip(synsets, IMAGENET_CLASSNAMES, strict=True)), by_number
-
-
-def _count_differences(listing: Listing, layout: Layout, name: str) -> list[str]:
+def _count_differences(listing: Listing, layout: Layout, name: str) -> str:
     found = Counter(entry.split for entry in listing.entries)
     found["all"], found["classes"] = len(listing.entries), len(listing.labels)
     differing = [
@@ -168,4 +162,4 @@ def _count_differences(listing: Listing, layout: Layout, name: str) -> list[str]
         for what, count in layout.counts.items()
         if found[what] != count
     ]
-    return [f"This copy of {name} differs in its counts: {', '.join(differing)}."] * bool(differing)
+    return f"This copy of {name} differs in its counts: {', '.join(differing)}." if differing else ""

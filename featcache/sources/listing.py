@@ -31,6 +31,7 @@ class Listing:
     entries: list[Entry]
     class_order: list[str] = field(default_factory=list)
     wording: dict[str, str] = field(default_factory=dict)
+    templates: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     split_file_sha256: str = ""
 

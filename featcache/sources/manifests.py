@@ -96,6 +96,7 @@ class Manifest(_Section):
     source: str = ""
     citation: str = ""
     licence: str = ""
+    note: str = ""
     paper: Literal["tcla", "scan"] | None = None
     tested_on: Literal["real", "mock"] | None = None
     layout: list[Layout] = Field(min_length=1)
@@ -109,6 +110,7 @@ class Manifest(_Section):
     pixels: PixelRules = PixelRules()
     resize: Resize | None = None
     settings: dict[str, dict[str, Setting]] = {}
+    settings_with_validation: dict[str, dict[str, Setting]] = {}
 
 
 def read_manifest(path: Path) -> Manifest:

@@ -34,6 +34,7 @@ class DatasetInfo(Record):
     modality: str = ""
     classes: list[ClassName] = Field(max_length=MAX_CLASSES)
     settings: dict[str, dict[str, Setting]] = {}
+    settings_with_validation: dict[str, dict[str, Setting]] = {}
     train_per_class: int | None = None
     split_file_sha256: str = ""
 
