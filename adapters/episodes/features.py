@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 
 from featcache.errors import FeatcacheError
 from featcache.store.cache import Cache
-from featcache.store.header import EMBEDDING
+from featcache.store.header import EMBEDDING, block_number
 
 REMEMBERED_BYTES = 256 * 1024**2
 SHARED_BYTES = 768 * 1024**2
@@ -63,13 +63,18 @@ class Features:
         """[images, views, width], raw. With no views in the cache, the image is its only view."""
         if not self.view_count:
             return self[tap][:, None]
-        return self._remember("views", tap, lambda: self._load(tap, self.view_count))
+        return self._remember(
+            f"{self.view_count} views", tap, lambda: self._load(tap, self.view_count)
+        )
 
     def take(self, index: Tensor | np.ndarray | slice, *, views: int | None = None) -> "Features":
         """Some of the images, and optionally fewer views of each."""
         rows = self._rows[index.cpu().numpy() if isinstance(index, Tensor) else index]
         count = self.view_count if views is None else min(views, self.view_count)
-        return Features(self._read, rows, self.taps, self.device, count)
+        taken = Features(self._read, rows, self.taps, self.device, count)
+        if np.array_equal(rows, self._rows):
+            taken._remembered = self._remembered
+        return taken
 
     def blocks(self) -> Iterator[tuple[slice, "Features"]]:
         size = max(1, BLOCK_ROWS // (1 + self.view_count))
@@ -129,6 +134,6 @@ class CacheReader:
 
 def block_taps(taps: Mapping[str, int], prefer: str = "cls") -> list[str]:
     """One tap a block, first to last: the preferred kind, or the other where the block lacks it."""
-    blocks = sorted({tap.partition("/")[0] for tap in taps} - {EMBEDDING}, key=lambda b: int(b[5:]))
+    blocks = sorted({tap.partition("/")[0] for tap in taps} - {EMBEDDING}, key=block_number)
     kinds = (prefer, "mean", "cls")
     return [next(tap for kind in kinds if (tap := f"{block}/{kind}") in taps) for block in blocks]

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-import numpy as np
-
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Episode, Sampler, ValidationMode
 from adapters.fitted.model_file import Description, save_model
@@ -119,9 +117,8 @@ def _leave_one_out(adapter: Adapter, episode: Episode) -> tuple[Metrics | None, 
     if logits is None:
         return None, 0
     known = logits.isfinite().all(1).cpu().numpy()
-    # Over the classes that were held out; with very many, that is a sample of them.
-    classes, labels = np.unique(episode.labels[known], return_inverse=True)
-    if len(classes) < logits.shape[1]:
+    labels = episode.labels[known]
+    if len(set(labels)) < 2:
         return None, 0
     scores = adapter.log_probabilities(logits).cpu().numpy()[known]
     return measure(scores, Answers.of(scores, labels)), int(known.sum())

@@ -4,8 +4,9 @@ Class prototypes from the most separable layers give a basis, and a ridge regres
 basis to corrections of the zero-shot logits. Equation numbers are the paper's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Self
 
 import torch
@@ -16,27 +17,27 @@ from torch.nn.functional import normalize
 from adapters.episodes.features import Features, block_taps
 from adapters.episodes.task import Task, class_means, class_sums
 from adapters.methods.base import Adapter, Needs
-from adapters.methods.calibration import fit_temperature
+from adapters.methods.calibration import fit_temperature, held_out_folds
 from adapters.methods.prototypes import ClassMembers, separability
 from featcache.store.header import EMBEDDING
 
 CONSERVATIVE_MODALITIES = ("ct", "mri")
 EPSILON = 1e-12
+MOST_FOLDS = 16
+ENOUGH_HELD_OUT = 2000
 
 
-def residual_map(basis: Tensor, residual: Tensor, ridge: float) -> tuple[Tensor, float, Tensor]:
+def residual_map(basis: Tensor, residual: Tensor, ridge: float) -> Tensor:
     """Map prototype responses to logit corrections (eq. 17 and 18).
 
-    basis, residual: float64 [support, classes]. Returns W [classes, classes], eta, and the
-    Cholesky factor of the ridge's matrix.
+    basis, residual: float64 [support, classes]. Returns eta W, [classes, classes].
     """
     gram = basis.T @ basis
     gram.diagonal().add_(ridge)
-    factor = torch.linalg.cholesky(gram)
-    mapping = torch.cholesky_solve(basis.T @ residual, factor)
+    mapping = torch.cholesky_solve(basis.T @ residual, torch.linalg.cholesky(gram))
     predicted = basis @ mapping
     eta = (residual * predicted).sum() / (predicted.square().sum() + EPSILON)
-    return mapping, float(eta), factor
+    return eta * mapping
 
 
 @dataclass(kw_only=True, eq=False)
@@ -73,26 +74,33 @@ class Tcla(Adapter):
         self.text_ = self.zero_shot_scale * aligned
         self.notes_ = {"mode": mode, "layers": " ".join(self.layers_)}
 
-        zero_shot = (task.support.unit() @ self.text_.T).double()
-        affinities = [task.support.unit(tap) @ self.prototypes_[tap].T for tap in self.layers_]
-        left_out = self._basis_left_out(task, affinities, sample_weights)
-        if self.stage == "d":
-            basis, residual = self._basis(affinities).double(), task.one_hot() - zero_shot  # eq. 16
-            mapping, eta, factor = residual_map(basis, residual, self.ridge)
-            strength = eta * (task.shots / (task.shots + 1) if conservative else 1)  # eq. 20
-            self.correction_ = (strength * mapping).float()
-            if left_out is not None:
-                # Sherman-Morrison: the ridge's solution without each image's own row.
-                solved = torch.cholesky_solve(basis.T, factor).T
-                pull = (left_out * solved).sum(1) / (1 - (basis * solved).sum(1))
-                left_out = strength * (
-                    left_out @ mapping - pull[:, None] * (residual - basis @ mapping)
-                )
-        else:  # the ablation adds the sharp basis as it is
-            self.correction_ = torch.eye(task.classes, device=zero_shot.device)
-        self.temperature_ = (
-            None if left_out is None else fit_temperature(zero_shot + left_out, task.labels)
-        )
+        zero_shot = task.support.unit() @ self.text_.T
+        residual = (task.one_hot() - zero_shot).double()  # eq. 16
+        strength = task.shots / (task.shots + 1) if conservative else 1.0  # eq. 20
+        features = [task.support.unit(tap) for tap in self.layers_]
+
+        def correct(prototypes: Iterable[Tensor], rows: Tensor | slice) -> tuple[Tensor, Tensor]:
+            """The whole support's basis, and the correction as fitted on `rows`."""
+            basis = self._basis([p @ f.T for p, f in zip(prototypes, features, strict=True)]).T
+            if self.stage != "d":  # the ablation adds the sharp basis as it is
+                return basis, torch.eye(task.classes, device=basis.device)
+            return basis, strength * residual_map(basis[rows].double(), residual[rows], self.ridge).float()
+
+        _, self.correction_ = correct(self.prototypes_.values(), slice(None))
+
+        # Prototypes and ridge are fitted again without each fold. Layers and text stay as they are.
+        folds, known = held_out_folds(task.labels, task.groups, MOST_FOLDS)
+        left_out = torch.full_like(zero_shot, torch.nan)
+        for fold in folds[known].unique().tolist():
+            kept, out = folds != fold, (folds == fold) & known
+            weights = [sample_weights[tap] * kept for tap in self.layers_]
+            basis, correction = correct(map(partial(self._prototypes, task), features, weights), kept)
+            left_out[out] = zero_shot[out] + basis[out] @ correction
+            if (folds[known] <= fold).sum() >= ENOUGH_HELD_OUT:
+                break
+        scored = left_out[:, 0].isfinite()
+        self._left_out = left_out if scored.any() else None
+        self.temperature_ = fit_temperature(left_out[scored], task.labels[scored]) if scored.any() else None
         return self
 
     def logits(self, features: Features) -> Tensor:
@@ -113,9 +121,12 @@ class Tcla(Adapter):
             found = products([fitted[at].prototypes_[tap] for at in draws], tap)
             affinities.update(zip([(at, tap) for at in draws], found, strict=True))
         for at, tcla in enumerate(fitted):
-            basis = tcla._basis([affinities[at, tap].T for tap in tcla.layers_])
-            logits[at].addmm_(tcla.correction_.T, basis.T)
+            basis = tcla._basis([affinities[at, tap] for tap in tcla.layers_])
+            logits[at].addmm_(tcla.correction_.T, basis)
         return logits.mT
+
+    def left_out_logits(self) -> Tensor | None:
+        return self._left_out
 
     def explain(self, features: Features) -> dict[str, Tensor]:
         chosen = torch.tensor([tap in self.layers_ for tap in self.candidates_])
@@ -129,10 +140,8 @@ class Tcla(Adapter):
         for tap in self.candidates_:
             features = task.support.unit(tap)
             sample_weights[tap] = members.sample_weights(features)
-            sums = class_sums(features * sample_weights[tap][:, None], task.labels, task.classes)
-            unit = normalize(sums, dim=1)
-            prototypes[tap] = unit if self.renormalise else sums
-            scores.append(separability(unit))
+            prototypes[tap] = self._prototypes(task, features, sample_weights[tap])
+            scores.append(separability(normalize(prototypes[tap], dim=1)))
         self.layer_scores_ = torch.stack(scores)
         ranked = self.layer_scores_.argsort(descending=True, stable=True).tolist()
         if self.keep_last or self.stage == "a":
@@ -142,6 +151,13 @@ class Tcla(Adapter):
         self.layer_weights_ = normalize(self.layer_scores_[chosen].clamp(min=1e-9), p=1, dim=0)
         self.prototypes_ = {tap: prototypes[tap] for tap in self.layers_}
         return sample_weights
+
+    def _prototypes(self, task: Task, features: Tensor, weights: Tensor) -> Tensor:
+        """Eq. 1: [classes, width]."""
+        sums = class_sums(features * weights[:, None], task.labels, task.classes)
+        if self.renormalise:
+            return normalize(sums, dim=1)
+        return sums / class_sums(weights, task.labels, task.classes).clamp(min=EPSILON)[:, None]
 
     def _reliability(self, task: Task, tap: str, conservative: bool) -> Tensor:
         """r of eq. 14: [classes]. At 1, the basis is the sharp kernel alone."""
@@ -178,35 +194,12 @@ class Tcla(Adapter):
         return normalize(task.head.project(task.support[tap], norm=self.final_norm), dim=1)
 
     def _basis(self, affinities: list[Tensor]) -> Tensor:
-        """Eq. 6, 7, 12 and 13. affinities: [images, classes] a layer. Returns [images, classes]."""
-        stacked = torch.stack([affinity.T for affinity in affinities])
-        kernels = (stacked - 1).mul_(self.beta).exp_()
-        if (self.reliability_ < 1).any():
-            kernels = torch.lerp((stacked + 1) / 2, kernels, self.reliability_[:, :, None])
-        return torch.tensordot(self.layer_weights_, kernels, 1).T
-
-    def _basis_left_out(
-        self, task: Task, affinities: list[Tensor], sample_weights: dict[str, Tensor]
-    ) -> Tensor | None:
-        """Each support image's basis, with its group taken out of its class's prototype.
-
-        None where that would leave a class with no prototype, as it does at one shot.
-        """
-        cells = (task.groups * task.classes + task.labels).unique(return_inverse=True)[1]
-        if (torch.bincount(cells)[cells] == task.counts[task.labels]).any():
-            return None
-        changed = []
-        for tap, affinity in zip(self.layers_, affinities, strict=True):
-            features = task.support.unit(tap)
-
-            def others(values: Tensor) -> Tensor:
-                whole = class_sums(values, task.labels, task.classes).index_select(0, task.labels)
-                return whole - class_sums(values, cells, len(cells)).index_select(0, cells)
-
-            weights = sample_weights[tap][:, None]
-            rest = others(features * weights)
-            rest = normalize(rest, dim=1) if self.renormalise else rest / others(weights)
-            changed.append(
-                affinity.scatter(1, task.labels[:, None], (features * rest).sum(1, True))
-            )
-        return self._basis(changed).double()
+        """Eq. 6, 7, 12 and 13. Each layer's affinities, and the result, are [classes, images]."""
+        basis = torch.zeros_like(affinities[0])
+        conservative = bool((self.reliability_ < 1).any())
+        for affinity, weight, reliability in zip(affinities, self.layer_weights_, self.reliability_, strict=True):
+            kernel = (affinity - 1).mul_(self.beta).exp_()
+            if conservative:
+                kernel = torch.lerp((affinity + 1) / 2, kernel, reliability[:, None])
+            basis.addcmul_(kernel, weight)
+        return basis

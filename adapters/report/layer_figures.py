@@ -8,7 +8,7 @@ from sklearn.manifold import TSNE
 from adapters.episodes.dataset import Dataset
 from adapters.report.evidence import MethodEvidence
 from adapters.report.style import COLOURS, panels, short, side_legend
-from featcache.store.header import EMBEDDING
+from featcache.store.header import EMBEDDING, block_number
 
 POINTS = 400
 MOST_LAYERS = 4
@@ -17,7 +17,7 @@ MOST_LAYERS = 4
 def layer_scores(tcla: MethodEvidence) -> Figure:
     scores, chosen = (tcla.sums[name] / tcla.runs for name in ("layer_scores", "layers_chosen"))
     figure, (axes,) = panels(1, max(4.5, 0.3 * len(scores)), 2.6)
-    names = [str(int(tap[5:].partition("/")[0])) for tap in tcla.layers]
+    names = [str(block_number(tap)) for tap in tcla.layers]
     bars = axes.bar(
         names, scores, color=[COLOURS[0] if share >= 0.5 else "#bbbbbb" for share in chosen]
     )

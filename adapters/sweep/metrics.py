@@ -40,20 +40,20 @@ class Answers:
 
 
 def measure(log_probabilities: np.ndarray, answers: Answers) -> Metrics:
-    """Every class must have an image."""
+    """Means are over the classes that have an image."""
     labels, classes = answers.labels, log_probabilities.shape[1]
     right = answers.predicted == labels
     hits, sizes, claims = (
         np.bincount(rows, minlength=classes) for rows in (labels[right], labels, answers.predicted)
     )
+    present = np.flatnonzero(sizes)
+    hits, sizes, claims = hits[present], sizes[present], claims[present]
     _, confidence, correct = answers.reliability()
     return Metrics(
         accuracy=float(right.mean()),
         balanced_accuracy=float((hits / sizes).mean()),
         macro_f1=float((2 * hits / (sizes + claims)).mean()),
-        auroc=float(
-            np.mean([_auroc(log_probabilities[:, c], labels == c) for c in range(classes)])
-        ),
+        auroc=float(np.mean([_auroc(log_probabilities[:, c], labels == c) for c in present])),
         calibration_error=float(np.abs(confidence - correct).sum() / len(labels)),
     )
 

@@ -8,6 +8,7 @@ from rich.filesize import decimal
 
 from featcache.catalogue.census import Census
 from featcache.sources.manifests import Manifest
+from featcache.store.header import block_number
 
 CLASSES_SHOWN = 30
 
@@ -46,7 +47,7 @@ def extraction_summary(census: Census, output: Path | None, size: int) -> str:
 def cache_summary(info: Mapping[str, Any]) -> str:
     encoder, views = info["encoder"], info["views"]
     identity = encoder["identity"]
-    blocks = sorted({int(tap[5:].partition("/")[0]) for tap in encoder["taps"] if "/" in tap})
+    blocks = sorted({block_number(tap) for tap in encoder["taps"] if "/" in tap})
     whole = blocks and blocks == list(range(1, len(blocks) + 1))
     kinds = " and ".join(sorted({tap.partition("/")[2] for tap in encoder["taps"]} - {""}))
     layers = f"1 to {len(blocks)}" if whole else ", ".join(map(str, blocks))

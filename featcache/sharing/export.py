@@ -14,7 +14,7 @@ from featcache.sources.manifests import shipped_manifests
 from featcache.sources.tables import csv_text
 from featcache.store.atomic import refuse_to_replace_input, write_text
 from featcache.store.cache import Cache
-from featcache.store.header import EMBEDDING, CacheHeader, ViewInfo
+from featcache.store.header import EMBEDDING, CacheHeader, ViewInfo, block_number
 
 
 def export(
@@ -77,7 +77,7 @@ def _shared_header(
     cache: Cache, layers: Sequence[int] | None, views: bool, name: str, named: bool
 ) -> CacheHeader:
     header = cache.header
-    blocks = {tap: int(tap[5:].partition("/")[0]) for tap in cache.taps if tap != EMBEDDING}
+    blocks = {tap: block_number(tap) for tap in cache.taps if tap != EMBEDDING}
     if unknown := set(layers or ()) - set(blocks.values()):
         raise FeatcacheError(
             f"{cache.path} has no block {name_some(sorted(unknown))}. `info` lists them."

@@ -162,4 +162,6 @@ def _count_differences(listing: Listing, layout: Layout, name: str) -> str:
         for what, count in layout.counts.items()
         if found[what] != count
     ]
-    return f"This copy of {name} differs in its counts: {', '.join(differing)}." if differing else ""
+    return (
+        f"This copy of {name} differs in its counts: {', '.join(differing)}." if differing else ""
+    )

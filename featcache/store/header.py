@@ -18,6 +18,11 @@ TapName = Annotated[str, Field(pattern=r"^(embedding|block\d{2,3}/(cls|mean))$")
 Setting = bool | int | float | str
 
 
+def block_number(tap: str) -> int:
+    """7 for `block07/cls`."""
+    return int(tap.removeprefix("block").partition("/")[0])
+
+
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 

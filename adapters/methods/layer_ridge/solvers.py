@@ -1,0 +1,158 @@
+"""Weighted ridge regression with exact leave-one-group-out residuals, in either of its two forms.
+
+The kernel form holds rows x rows numbers, and the feature form width x width however many rows
+there are. Both give the same answer.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+FLOAT64_UP_TO = 2048
+ROWS_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class Design:
+    """`read(images)` gives their `per_image` rows each. weights, groups: one for each image."""
+
+    read: Callable[[Tensor], Tensor]
+    width: int
+    per_image: int
+    weights: Tensor
+    groups: Tensor
+
+    def rows_of(self, images: Tensor) -> Tensor:
+        """[..., images] to [..., images x per_image]."""
+        offsets = torch.arange(self.per_image, device=images.device)
+        return (images[..., None] * self.per_image + offsets).flatten(-2)
+
+    def chunks(self) -> Iterator[Tensor]:
+        everything = torch.arange(len(self.groups), device=self.groups.device)
+        return iter(everything.split(max(1, ROWS_AT_ONCE // self.per_image)))
+
+    @property
+    def row_weights(self) -> Tensor:
+        """An image's rows share its weight."""
+        return self.weights.repeat_interleave(self.per_image) / self.per_image
+
+
+def equal_sized_groups(groups: Tensor, most_images: int) -> Iterator[Tensor]:
+    """The images of each group, as [groups, size] blocks of about `most_images` images at most."""
+    sizes = torch.bincount(groups)
+    by_group, starts = groups.argsort(stable=True), sizes.cumsum(0) - sizes
+    for size in filter(None, sizes.unique().tolist()):
+        members = by_group[starts[sizes == size, None] + torch.arange(size, device=groups.device)]
+        yield from members.split(max(1, most_images // size))
+
+
+def left_out_residuals(inverse: Tensor, duals: Tensor, members: Iterator[Tensor]) -> Tensor:
+    """What each group's rows would miss by, had the group not been fitted: (A_gg)^-1 alpha_g."""
+    residuals = torch.empty_like(duals)
+    for rows in members:
+        residuals[rows] = torch.linalg.solve(inverse[rows[:, :, None], rows[:, None]], duals[rows])
+    return residuals
+
+
+def add_lower_gram(gram: Tensor, vectors: Tensor) -> None:
+    """gram += vectors @ vectors.T, skipping the blocks above the diagonal, which Cholesky ignores."""
+    step = max(256, len(vectors) // 8)
+    for start in range(0, len(vectors), step):
+        end = start + step
+        gram[start:end, :end].addmm_(vectors[start:end], vectors[:end].T)
+
+
+def _factor(lower: Tensor) -> Tensor:
+    return torch.linalg.cholesky(lower.double() if len(lower) <= FLOAT64_UP_TO else lower)
+
+
+class KernelSolver:
+    def __init__(self, design: Design, ridge: float) -> None:
+        self._design = design
+        count = len(design.groups) * design.per_image
+        self._rows = design.weights.new_empty(count, design.width)
+        for images in design.chunks():
+            self._rows[design.rows_of(images)] = design.read(images)
+        kernel = torch.diag(ridge / design.row_weights)
+        add_lower_gram(kernel, self._rows)
+        self._factor = _factor(kernel)
+
+    def weights(self, targets: Tensor) -> Tensor:
+        """targets: [rows, classes]. Returns [width, classes]."""
+        return self._rows.T @ self._duals(targets).float()
+
+    def left_out(self, targets: Tensor) -> Tensor:
+        """[images, classes]: the residual of each image's first row, with its group left out."""
+        design = self._design
+        members = map(design.rows_of, equal_sized_groups(design.groups, ROWS_AT_ONCE))
+        inverse = torch.cholesky_inverse(self._factor)
+        return left_out_residuals(inverse, self._duals(targets), members)[
+            :: design.per_image
+        ].float()
+
+    def _duals(self, targets: Tensor) -> Tensor:
+        return torch.cholesky_solve(targets.to(self._factor), self._factor)
+
+
+class FeatureSolver:
+    """Streams the rows from the cache on each pass."""
+
+    def __init__(self, design: Design, ridge: float) -> None:
+        self._design, self._roots = design, design.row_weights.sqrt()[:, None]
+        scatter = torch.diag(design.weights.new_full((design.width,), ridge))
+        for images in design.chunks():
+            add_lower_gram(scatter, self._weighted(images).T)
+        self._factor = _factor(scatter)
+
+    def weights(self, targets: Tensor) -> Tensor:
+        moments = targets.new_zeros(self._design.width, targets.shape[1])
+        for images in self._design.chunks():
+            rows = self._design.rows_of(images)
+            moments.addmm_(self._weighted(images).T, self._roots[rows] * targets[rows])
+        return torch.cholesky_solve(moments.to(self._factor), self._factor).float()
+
+    def left_out(self, targets: Tensor) -> Tensor:
+        design, weights = self._design, self.weights(targets)
+        residuals = targets.new_empty(len(design.groups), targets.shape[1])
+        for members in equal_sized_groups(design.groups, ROWS_AT_ONCE // design.per_image):
+            if members.numel() * design.per_image > max(ROWS_AT_ONCE, design.width // 2):
+                residuals[members[0]] = self._without_large_group(members[0], targets, weights)
+                continue
+            rows, weighted = design.rows_of(members), self._weighted(members.flatten())
+            misses = self._roots[rows] * targets[rows] - (weighted @ weights).unflatten(
+                0, rows.shape
+            )
+            whitened = torch.linalg.solve_triangular(
+                self._factor, weighted.T.to(self._factor), upper=False
+            )
+            whitened = whitened.T.unflatten(0, rows.shape)
+            free = torch.eye(rows.shape[1], device=rows.device) - whitened @ whitened.mT
+            found = torch.linalg.solve(free, misses.to(free)).float() / self._roots[rows]
+            residuals[members] = found[:, :: design.per_image]
+        return residuals
+
+    def _without_large_group(self, images: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """Refit, since a group such as a whole hospital has more rows than there are features."""
+        design = self._design
+        chunks = images.split(max(1, ROWS_AT_ONCE // design.per_image))
+        scatter, pull = self._factor @ self._factor.T, torch.zeros_like(weights)
+        for chunk in chunks:
+            rows, weighted = design.rows_of(chunk), self._weighted(chunk)
+            pull.addmm_(weighted.T, self._roots[rows] * targets[rows] - weighted @ weights)
+            scatter.addmm_(weighted.T.to(scatter), weighted.to(scatter), alpha=-1)
+        refitted = weights - torch.cholesky_solve(pull.to(scatter), _factor(scatter)).float()
+        misses = [
+            targets[design.rows_of(chunk)] - design.read(chunk) @ refitted for chunk in chunks
+        ]
+        return torch.cat(misses)[:: design.per_image]
+
+    def _weighted(self, images: Tensor) -> Tensor:
+        return self._design.read(images).mul_(self._roots[self._design.rows_of(images)])
+
+
+def solver_for(design: Design, ridge: float) -> KernelSolver | FeatureSolver:
+    """Whichever has the smaller matrix."""
+    few_rows = len(design.groups) * design.per_image <= design.width
+    return KernelSolver(design, ridge) if few_rows else FeatureSolver(design, ridge)
