@@ -10,7 +10,9 @@ SHARPNESS_RANGE = (1e-2, 1e4)
 BISECTIONS = 16
 
 
-def held_out_folds(labels: Tensor, groups: Tensor, most: int | None = None) -> tuple[Tensor, Tensor]:
+def held_out_folds(
+    labels: Tensor, groups: Tensor, most: int | None = None
+) -> tuple[Tensor, Tensor]:
     """Fold numbers [images], and whether each image's class outlives its fold.
 
     A fold is one image, or one whole group, of every class. Leaving out one image alone would
@@ -22,9 +24,13 @@ def held_out_folds(labels: Tensor, groups: Tensor, most: int | None = None) -> t
     sizes, seen, fold_of = Counter(first_label.values()), Counter[int](), {}
     for group, label in first_label.items():
         # A class's only group stays in while the others go out, in a fold that it has to itself.
-        fold_of[group] = seen[label] % (most or len(labels)) if sizes[label] > 1 else len(labels) + label
+        fold_of[group] = (
+            seen[label] % (most or len(labels)) if sizes[label] > 1 else len(labels) + label
+        )
         seen[label] += 1
-    folds = labels.new_tensor([fold_of[group] for group in groups.tolist()]).unique(return_inverse=True)[1]
+    folds = labels.new_tensor([fold_of[group] for group in groups.tolist()]).unique(
+        return_inverse=True
+    )[1]
     cells = (folds * (int(labels.max()) + 1) + labels).unique(return_inverse=True)[1]
     return folds, cells.bincount()[cells] < labels.bincount()[labels]
 

@@ -84,7 +84,9 @@ class Tcla(Adapter):
             basis = self._basis([p @ f.T for p, f in zip(prototypes, features, strict=True)]).T
             if self.stage != "d":  # the ablation adds the sharp basis as it is
                 return basis, torch.eye(task.classes, device=basis.device)
-            return basis, strength * residual_map(basis[rows].double(), residual[rows], self.ridge).float()
+            return basis, strength * residual_map(
+                basis[rows].double(), residual[rows], self.ridge
+            ).float()
 
         _, self.correction_ = correct(self.prototypes_.values(), slice(None))
 
@@ -94,13 +96,17 @@ class Tcla(Adapter):
         for fold in folds[known].unique().tolist():
             kept, out = folds != fold, (folds == fold) & known
             weights = [sample_weights[tap] * kept for tap in self.layers_]
-            basis, correction = correct(map(partial(self._prototypes, task), features, weights), kept)
+            basis, correction = correct(
+                map(partial(self._prototypes, task), features, weights), kept
+            )
             left_out[out] = zero_shot[out] + basis[out] @ correction
             if (folds[known] <= fold).sum() >= ENOUGH_HELD_OUT:
                 break
         scored = left_out[:, 0].isfinite()
         self._left_out = left_out if scored.any() else None
-        self.temperature_ = fit_temperature(left_out[scored], task.labels[scored]) if scored.any() else None
+        self.temperature_ = (
+            fit_temperature(left_out[scored], task.labels[scored]) if scored.any() else None
+        )
         return self
 
     def logits(self, features: Features) -> Tensor:
@@ -197,7 +203,9 @@ class Tcla(Adapter):
         """Eq. 6, 7, 12 and 13. Each layer's affinities, and the result, are [classes, images]."""
         basis = torch.zeros_like(affinities[0])
         conservative = bool((self.reliability_ < 1).any())
-        for affinity, weight, reliability in zip(affinities, self.layer_weights_, self.reliability_, strict=True):
+        for affinity, weight, reliability in zip(
+            affinities, self.layer_weights_, self.reliability_, strict=True
+        ):
             kernel = (affinity - 1).mul_(self.beta).exp_()
             if conservative:
                 kernel = torch.lerp((affinity + 1) / 2, kernel, reliability[:, None])

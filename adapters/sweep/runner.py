@@ -61,7 +61,12 @@ def run_jobs(
         adapter = job.choice.create(dataset.settings(job.choice.name, job.episode))
         if adapter.needs not in tasks:
             tasks[adapter.needs] = dataset.task(job.episode, adapter.needs)
-        batch.append(Fitted(job, adapter, fit_timed(adapter, tasks[adapter.needs])))
+        try:
+            batch.append(Fitted(job, adapter, fit_timed(adapter, tasks[adapter.needs])))
+        except (KeyboardInterrupt, FeatcacheError):
+            if batch:  # what is fitted is scored and kept; a second Ctrl-C skips even that
+                yield _score(batch, len(dataset.labels), target)
+            raise
         advance(1)
         size += _bytes(adapter.state) + 4 * len(target.query(job.episode)) * len(dataset.labels)
         due = time.monotonic() - opened > BATCH_SECONDS or adapter.needs.text_tower

@@ -72,8 +72,6 @@ def _holder(dataset: "Dataset", sequence: str) -> Any:
 
 
 def _window(values: np.ndarray, dataset: "Dataset", rules: PixelRules) -> np.ndarray:
-    from pydicom.pixels import apply_voi
-
     stored = _holder(dataset, "FrameVOILUTSequence")
     centre, width = _first(stored.get("WindowCenter")), _first(stored.get("WindowWidth"))
     function = str(stored.get("VOILUTFunction") or "LINEAR").upper()
@@ -81,13 +79,22 @@ def _window(values: np.ndarray, dataset: "Dataset", rules: PixelRules) -> np.nda
         (centre, width), function = rules.window, "LINEAR"
     if centre is None or width is None or width <= (1 if function == "LINEAR" else 0):
         if dataset.get("VOILUTSequence"):
-            bits = dataset.VOILUTSequence[0].LUTDescriptor[2]
-            return stretch(apply_voi(np.rint(values).astype(np.int64), dataset), (0, 2**bits - 1))
+            return _look_up(values, dataset.VOILUTSequence[0])
         return stretch(values, rules.range)
     if function == "SIGMOID":
         return stretch(np.tanh(2 * (values - centre) / width), (-1, 1))
     top = centre + width / 2 - (function == "LINEAR")
     return stretch(values, (centre - width / 2, top))
+
+
+def _look_up(values: np.ndarray, item: "Dataset") -> np.ndarray:
+    # pydicom 3.0's apply_voi wraps its index at 256 when the table's entries have 8 bits.
+    count, first, bits = item.LUTDescriptor
+    table = item.LUTData
+    if isinstance(table, bytes):
+        table = np.frombuffer(table, "u1" if len(table) == count else "<u2")
+    index = (np.rint(values).astype(np.int64) - first).clip(0, len(table) - 1)
+    return stretch(np.asarray(table)[index], (0, 2**bits - 1))
 
 
 def _first(value: Any) -> float | None:

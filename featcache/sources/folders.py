@@ -1,6 +1,7 @@
 """Reads labels and splits from the names of folders."""
 
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,16 +44,26 @@ def list_folder(root: Path, selection: Selection) -> Listing:
 def label_by_folder(paths: list[str], root: Path) -> list[Entry]:
     """CLASS/..., SPLIT/CLASS/... or CLASS/SPLIT/..., under any folders that hold everything."""
     folders = {path.rpartition("/")[0] for path in paths}
-    chains = _without_wrappers(
-        {
-            folder: [
-                name for name in folder.split("/") if name.casefold() not in {"", *IMAGE_FOLDERS}
-            ]
-            for folder in folders
-        }
-    )
+    chains = _without_wrappers(_telling_names(folders))
     meaning = _labels_and_splits(chains, root)
     return [Entry(path, *meaning[path.rpartition("/")[0]]) for path in paths]
+
+
+def _telling_names(folders: set[str]) -> dict[str, list[str]]:
+    """Each folder's chain of names, less any `images` that has no neighbour and so is no class."""
+    chains = {folder: folder.split("/") if folder else [] for folder in folders}
+    children = defaultdict(set)
+    for chain in chains.values():
+        for at, name in enumerate(chain):
+            children[*chain[:at]].add(name)
+    return {
+        folder: [
+            name
+            for at, name in enumerate(chain)
+            if name.casefold() not in IMAGE_FOLDERS or len(children[*chain[:at]]) > 1
+        ]
+        for folder, chain in chains.items()
+    }
 
 
 def _without_wrappers(chains: dict[str, list[str]]) -> dict[str, list[str]]:

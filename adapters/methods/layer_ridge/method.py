@@ -14,7 +14,7 @@ from adapters.episodes.features import Features
 from adapters.episodes.task import Task
 from adapters.methods.base import Adapter, Needs
 from adapters.methods.calibration import fit_temperature, held_out_folds
-from adapters.methods.layer_ridge.label_model import LEAST_NOISE_FOR_SUSPICION, LabelModel
+from adapters.methods.layer_ridge.label_model import SUSPICIOUS_RATES, LabelModel
 from adapters.methods.layer_ridge.pilot import RIDGES, Pilot, pilot_images
 from adapters.methods.layer_ridge.scaling import Scaling, depth_bands, unit_rows
 from adapters.methods.layer_ridge.solvers import Design, solver_for
@@ -173,7 +173,8 @@ class LayerRidge(Adapter):
         logits, labels = logits[known], labels[known]
         self.temperature_ = fit_temperature(logits, labels)
         model = LabelModel.of(logits, labels)
-        probability, likeliest = model.posterior(logits, labels, LEAST_NOISE_FOR_SUSPICION).max(1)
+        suspicious = LabelModel.of(logits, labels, SUSPICIOUS_RATES)
+        probability, likeliest = suspicious.posterior(logits, labels).max(1)
         doubted = (likeliest != labels) & (probability > 0.5)
         columns = known.nonzero()[:, 0], likeliest, probability
         found = zip(*(column[doubted].tolist() for column in columns), strict=True)

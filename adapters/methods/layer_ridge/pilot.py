@@ -7,7 +7,7 @@ from torch import Tensor
 
 from adapters.episodes.task import Task
 from adapters.methods.calibration import held_out_folds
-from adapters.methods.layer_ridge.label_model import LabelModel
+from adapters.methods.layer_ridge.label_model import NOISE_RATES, TRUSTING_RATES, LabelModel
 from adapters.methods.layer_ridge.solvers import equal_sized_groups, left_out_residuals
 
 PILOT_IMAGES = 800
@@ -86,7 +86,8 @@ class Pilot:
                 return ridge, weights
             duals = inverse @ (self._targets - torch.tensordot(weights, self.priors, 1))
             logits = self._targets - left_out_residuals(inverse, duals, iter(members))
-            fitted = LabelModel.of(logits[self._known].float(), self.labels[self._known], robust)
+            rates = NOISE_RATES if robust else TRUSTING_RATES
+            fitted = LabelModel.of(logits[self._known].float(), self.labels[self._known], rates)
             candidates.append((fitted.log_likelihood, ridge, weights))
         return max(candidates, key=lambda candidate: candidate[0])[1:]
 

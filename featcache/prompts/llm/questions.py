@@ -73,7 +73,7 @@ def usable_answer(reply: str) -> str:
         for line in reply.splitlines()
     ]
     first = next((line for line in lines if line and not line.endswith(":")), "")
-    sentence = re.split(r"(?<=[.!?])\s", first)[0].strip("\"'` ")
+    sentence = re.split(r"(?<=[.!?])[\"']?\s", first)[0].strip("\"'` ")
     words = re.findall(r"\w+", sentence.lower())
     repetitive = len(set(words)) < len(words) / 2
     if (

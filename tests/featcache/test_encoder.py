@@ -1,0 +1,239 @@
+import shutil
+
+import numpy as np
+import open_clip
+import pytest
+import torch
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
+from PIL import Image
+from safetensors.torch import load_file
+
+import featcache
+from featcache import Cache, FeatcacheError
+from featcache.encoder import image, names
+from featcache.encoder.model import load_model
+from featcache.pixels.rules import PixelRules
+from tests.support.caches import assert_same_rows, contents, lowest_cosine
+from tests.support.pictures import save
+from tests.support.towers import KINDS
+
+ACCELERATORS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    root = tmp_path_factory.mktemp("mixed")
+    for at, size in enumerate(
+        [(32, 32), (50, 33), (33, 71), (9, 12), (200, 90), (64, 64), (45, 44)]
+    ):
+        save(root / ("short" if at % 2 else "a much longer name") / f"{at}.png", size=size)
+    return root
+
+
+def reference(name, root, paths, **options):
+    model, _, preprocess = open_clip.create_model_and_transforms(name, **options)
+    pixels = torch.stack([preprocess(Image.open(root / path)) for path in paths])
+    return model.eval().requires_grad_(False), pixels
+
+
+def assert_equals_open_clip(path, root, name, **options):
+    with Cache(path) as cache:
+        model, pixels = reference(name, root, cache.images.path, **options)
+        expected = model.encode_image(pixels)
+        assert lowest_cosine(cache.features(), expected) >= 0.9999
+        assert np.allclose(
+            np.linalg.norm(cache.features().astype(float), axis=1), expected.norm(dim=1), rtol=5e-3
+        )
+        for prompts in cache.all_prompts().values():
+            texts = model.encode_text(open_clip.get_tokenizer(name)(list(prompts.sentence)))
+            assert np.allclose(prompts.embedding, texts, atol=1e-4)
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("kind", KINDS)
+def test_embeddings_equal_open_clips_own(kind, batch_size, tiny, mixed, tmp_path):
+    featcache.extract(
+        mixed, tmp_path / "c.h5", model=tiny(kind), batch_size=batch_size, device="cpu"
+    )
+    assert_equals_open_clip(tmp_path / "c.h5", mixed, f"local-dir:{tiny(kind)}")
+
+
+@pytest.mark.parametrize("kind", ["vit", "resnet"])
+def test_so_do_they_where_the_x86_kernels_are_absent(kind, tiny, mixed, tmp_path, monkeypatch):
+    monkeypatch.setattr(image, "can_pack", lambda *_: False)
+    featcache.extract(mixed, tmp_path / "c.h5", model=tiny(kind), device="cpu")
+    assert_equals_open_clip(tmp_path / "c.h5", mixed, f"local-dir:{tiny(kind)}")
+
+
+@pytest.mark.parametrize("architecture", ["RN50", "ViT-B-32"])
+def test_openai_weights_run_with_quick_gelu(architecture, mixed, tmp_path):
+    featcache.extract(mixed, tmp_path / "c.h5", model=f"{architecture}/openai", device="cpu")
+    assert_equals_open_clip(
+        tmp_path / "c.h5", mixed, f"{architecture}-quickgelu", pretrained="openai"
+    )
+
+
+@pytest.mark.parametrize("kind", ["vit", "biomed", "siglip"])
+def test_every_block_of_a_transformer_is_stored_raw(kind, tiny, mixed, tmp_path):
+    featcache.extract(mixed, tmp_path / "c.h5", model=tiny(kind), device="cpu")
+    with Cache(tmp_path / "c.h5") as cache:
+        model, pixels = reference(f"local-dir:{tiny(kind)}", mixed, cache.images.path)
+        found = model.visual.forward_intermediates(
+            pixels, output_fmt="NLC", output_extra_tokens=True
+        )
+        for number, patches in enumerate(found["image_intermediates"], 1):
+            assert np.allclose(
+                cache.features(f"block{number:02d}/mean"), patches.mean(1), atol=0.02
+            )
+            if kind != "siglip":
+                token = found["image_intermediates_prefix"][number - 1][:, 0]
+                assert np.allclose(cache.features(f"block{number:02d}/cls"), token, atol=0.02)
+        assert len(cache.taps) == 1 + number * (1 if kind == "siglip" else 2)
+
+
+def test_a_resnet_gives_every_block_and_not_just_its_stages(tiny, mixed, tmp_path):
+    featcache.extract(mixed, tmp_path / "c.h5", model=tiny("resnet"), device="cpu")
+    with Cache(tmp_path / "c.h5") as cache:
+        model, pixels = reference(f"local-dir:{tiny('resnet')}", mixed, cache.images.path)
+        tower = model.visual
+        maps = tower.stem(pixels)
+        for number, block in enumerate(
+            [*tower.layer1, *tower.layer2, *tower.layer3, *tower.layer4], 1
+        ):
+            maps = block(maps)
+            assert (
+                lowest_cosine(cache.features(f"block{number:02d}/mean"), maps.mean((2, 3)))
+                >= 0.9999
+            )
+        assert len(cache.taps) == 6
+
+
+@pytest.mark.parametrize(
+    ("kind", "last"),
+    [
+        ("vit", "block04/cls"),
+        ("biomed", "block03/cls"),
+        ("convnext", "block05/mean"),
+        ("siglip", None),
+        ("resnet", None),
+    ],
+)
+def test_a_stored_head_projects_the_last_block_to_the_embedding(kind, last, tiny, mixed, tmp_path):
+    featcache.extract(mixed, tmp_path / "c.h5", model=tiny(kind), device="cpu")
+    with Cache(tmp_path / "c.h5") as cache:
+        head = cache.head()
+        assert bool(head) == bool(last)
+        assert cache.header.encoder.logit_bias == (-10 if kind == "siglip" else 0)
+        if last:
+            raw = cache.features(last).astype(float)
+            normed = (raw - raw.mean(1, keepdims=True)) / np.sqrt(
+                raw.var(1, keepdims=True) + cache.header.encoder.head_eps
+            )
+            projected = (normed * head["norm_weight"] + head["norm_bias"]) @ head["projection"]
+            assert lowest_cosine(projected + head["projection_bias"], cache.features()) >= 0.9999
+
+
+def identity(name, **options):
+    spec = names.resolve(str(name), **options)
+    return load_model(
+        spec, spec.preprocessing(None), PixelRules(), torch.device("cpu")
+    ).info.identity
+
+
+def test_identity_follows_the_weights_and_not_their_file(vit, tiny, tmp_path):
+    copy = shutil.copytree(vit, tmp_path / "copy")
+    torch.save(load_file(vit / "open_clip_model.safetensors"), copy / "open_clip_pytorch_model.bin")
+    (copy / "open_clip_model.safetensors").unlink()
+    assert identity(copy) == identity(vit)
+    shutil.copy(tiny("vit", 1) / "open_clip_model.safetensors", copy)
+    assert identity(copy).differences(identity(vit)).startswith("weights")
+
+
+def test_a_bare_checkpoint_takes_its_settings_from_the_tag_it_was_tuned_from():
+    checkpoint = open_clip.download_pretrained(open_clip.get_pretrained_cfg("RN50", "openai"))
+    with pytest.raises(FeatcacheError, match="--tuned-from"):
+        names.resolve(f"RN50/{checkpoint}")
+    assert identity(f"RN50/{checkpoint}", tuned_from="openai") == identity("RN50/openai")
+    assert names.resolve(f"RN50/{checkpoint}", "openai").name == "RN50/open_clip_model.safetensors"
+
+
+def test_a_folder_without_weights_is_refused_and_never_run_at_random(vit, tmp_path):
+    shutil.copy(vit / "open_clip_config.json", tmp_path)
+    with pytest.raises(FeatcacheError, match="no CLIP weights"):
+        identity(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("ViT-B32/openai", "Did you mean 'ViT-B-32/openai'"),
+        ("RN50/opnai", "'openai'"),
+        ("RN50", "tags"),
+    ],
+)
+def test_a_misspelt_model_is_named(name, says):
+    with pytest.raises(FeatcacheError, match=says):
+        names.resolve(name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "says"),
+    [
+        (GatedRepoError, 401, "gated"),
+        (RepositoryNotFoundError, 404, "spelling"),
+        (LocalEntryNotFoundError, None, "network"),
+    ],
+)
+def test_a_hub_failure_says_which_and_how_to_work_offline(kind, status, says, monkeypatch):
+    def refuse(*_):
+        error = kind.__new__(kind)
+        error.response = type("Response", (), {"status_code": status})
+        raise error
+
+    monkeypatch.setattr(names, "hf_hub_download", refuse)
+    with pytest.raises(FeatcacheError, match=f"{says}.*folder"):
+        names.resolve("hf-hub:some/model")
+
+
+def test_a_reduced_precision_stores_how_far_it_strays(vit, mixed, tmp_path):
+    featcache.extract(mixed, tmp_path / "c.h5", model=vit, precision="bfloat16", device="cpu")
+    (run,) = featcache.info(tmp_path / "c.h5")["provenance"]
+    assert run["precision"] == "bfloat16"
+    assert 0.99 < run["lowest_cosine_to_float32"] < 1
+
+
+def test_the_batch_shrinks_when_memory_runs_out(vit, mixed, tmp_path, monkeypatch):
+    featcache.extract(mixed, tmp_path / "whole.h5", model=vit, device="cpu")
+    forward = image.tapped_forward
+
+    def cramped(tower, pixels):
+        if len(pixels) > 2:
+            raise torch.OutOfMemoryError
+        return forward(tower, pixels)
+
+    monkeypatch.setattr(image, "tapped_forward", cramped)
+    featcache.extract(mixed, tmp_path / "cramped.h5", model=vit, device="cpu")
+    assert_same_rows(contents(tmp_path / "cramped.h5"), contents(tmp_path / "whole.h5"))
+
+
+def test_features_that_overflow_float16_are_refused(vit, mixed, tmp_path):
+    copy = shutil.copytree(vit, tmp_path / "loud")
+    weights = load_file(copy / "open_clip_model.safetensors")
+    weights["visual.proj"] *= 1e6
+    (copy / "open_clip_model.safetensors").unlink()
+    torch.save(weights, copy / "open_clip_pytorch_model.bin")
+    with pytest.raises(FeatcacheError, match=r"\.png: .*not finite"):
+        featcache.extract(mixed, tmp_path / "c.h5", model=copy, device="cpu")
+    assert not (tmp_path / "c.h5").exists()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("device", ACCELERATORS)
+def test_an_accelerator_gives_the_cpus_rows(device, kind, tiny, images, tmp_path):
+    if not ACCELERATORS[device]:
+        pytest.skip(f"no {device} device")
+    for name in ("cpu", device):
+        featcache.extract(
+            images, tmp_path / name, model=tiny(kind), device=name, views=2, batch_size=5
+        )
+    assert_same_rows(contents(tmp_path / device), contents(tmp_path / "cpu"))

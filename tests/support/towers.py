@@ -1,0 +1,69 @@
+"""Tiny random models of every kind of tower, saved as local open_clip folders."""
+
+import json
+import string
+
+import open_clip
+import torch
+from safetensors.torch import save_file
+
+SIZE = 32
+CLIP_TEXT = {"context_length": 32, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2}
+TIMM_VIT = {"img_size": SIZE, "patch_size": 8, "embed_dim": 24, "depth": 3, "num_heads": 2}
+KINDS = ("vit", "resnet", "biomed", "siglip", "convnext")
+
+
+def _configuration(kind, folder):
+    bert = {"hf_model_name": str(folder), "hf_tokenizer_name": str(folder), "context_length": 48}
+    bert |= {"hf_proj_type": "mlp", "hf_pooler_type": "cls_last_hidden_state_pooler"}
+    if kind == "vit":
+        vision = {"layers": 4, "width": 24, "head_width": 12, "patch_size": 8}
+        return {"quick_gelu": True, "vision_cfg": vision, "text_cfg": CLIP_TEXT}
+    if kind == "resnet":
+        vision = {"layers": [1, 2, 1, 1], "width": 8, "head_width": 32}
+        return {"vision_cfg": vision, "text_cfg": CLIP_TEXT}
+    if kind == "biomed":
+        vision = {"timm_model_name": "vit_base_patch16_224", "timm_pool": "", "timm_proj": "linear"}
+        return {"vision_cfg": vision | {"timm_model_kwargs": TIMM_VIT}, "text_cfg": bert}
+    if kind == "siglip":
+        vision = {"timm_model_name": "vit_base_patch16_siglip_224", "timm_pool": "map"}
+        vision |= {"timm_proj": "none", "timm_model_kwargs": TIMM_VIT}
+        text = CLIP_TEXT | {"no_causal_mask": True, "pool_type": "last", "proj_bias": True}
+        return {"custom_text": True, "init_logit_bias": -10, "vision_cfg": vision, "text_cfg": text}
+    stages = {"depths": [1, 1, 2, 1], "dims": [8, 16, 24, 32], "ls_init_value": 1.0}
+    vision = {"timm_model_name": "convnext_atto", "timm_pool": "", "timm_proj": "linear"}
+    return {"vision_cfg": vision | {"timm_model_kwargs": stages}, "text_cfg": bert}
+
+
+def _save_bert(folder):
+    from transformers import BertConfig, BertTokenizer
+
+    letters = string.ascii_lowercase + string.digits
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", ",", "photo", "of", "without"]
+    words += [*letters, *(f"##{letter}" for letter in letters)]
+    BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "initializer_range": 0.5}
+    config = BertConfig(vocab_size=len(words), num_hidden_layers=2, num_attention_heads=2, **sizes)
+    config.save_pretrained(folder)
+
+
+def save_tiny_model(kind, folder, seed=0):
+    folder.mkdir(parents=True)
+    config = {"embed_dim": 24, **_configuration(kind, folder)}
+    config["vision_cfg"] = config["vision_cfg"] | {"image_size": SIZE}
+    if "hf_model_name" in config["text_cfg"]:
+        _save_bert(folder)
+    preprocess = {"resize_mode": "squash", "mean": [0.5] * 3, "std": [0.5] * 3}
+    content = {"model_cfg": config, "preprocess_cfg": preprocess if kind == "siglip" else {}}
+    (folder / "open_clip_config.json").write_text(json.dumps(content))
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        model = open_clip.create_model(f"local-dir:{folder}", pretrained_text=False)
+        # Fresh norms and biases are 1 and 0, which would hide a mistake in folding them.
+        for name, values in model.visual.state_dict().items():
+            if values.ndim == 1 and values.is_floating_point():
+                values += 0.2 * torch.rand_like(values) + 0.5 * name.endswith("bn3.weight")
+        model.logit_scale.data.fill_(4.6052)
+    weights = {name: values.contiguous() for name, values in model.state_dict().items()}
+    save_file(weights, folder / "open_clip_model.safetensors")
+    return folder

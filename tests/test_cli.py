@@ -1,0 +1,115 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from adapters import digits, list_methods
+from tests.support.caches import read_csv
+
+
+def test_the_demo_runs_real_weights_end_to_end(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(digits, "IMAGES_PER_DIGIT", 20)
+    ran = run("demo", "-o", tmp_path)
+    assert ran.code == 0 and ran.out.endswith(f"Open {tmp_path / 'report.html'}\n")
+    rows = [row for row in read_csv(tmp_path / "results.csv") if row["shots"] == "16"]
+    means = {
+        m: sum(float(r["accuracy"]) for r in rows if r["method"] == m) / 3
+        for m in {r["method"] for r in rows}
+    }
+    assert (
+        means["layer-ridge"] > 0.9 and min(means["tcla"], means["scan"]) > means["zero-shot"] + 0.3
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["--help"], ["extract", "--help"], ["info", "CACHE"], ["verify", "CACHE"], ["datasets"]],
+)
+def test_light_commands_import_no_torch(arguments, cache, pytestconfig):
+    script = "import sys; sys.modules['torch'] = None; import cli; cli.main()"
+    arguments = [str(cache) if argument == "CACHE" else argument for argument in arguments]
+    ran = subprocess.run(
+        [sys.executable, "-c", script, *arguments],
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert ran.returncode == 0 and ran.stdout, ran.stderr
+
+
+def test_results_go_to_stdout_and_messages_to_stderr(run, images, vit, tmp_path):
+    extracted = run(
+        "extract",
+        images,
+        "-o",
+        tmp_path / "c.h5",
+        "--model",
+        vit,
+        "--wording",
+        "red=scarlet",
+        "--modality",
+        "X Ray",
+    )
+    assert "Wrote" in extracted.out and "The limit was" in extracted.err
+    info = json.loads(run("info", tmp_path / "c.h5", "--json").out)
+    assert (info["images"], info["classes"], info["skipped"]) == (54, ["blue", "green", "red"], [])
+    assert (info["wording"]["red"], info["modality"]) == ("scarlet", "x-ray")
+    adapted = run(
+        "adapt",
+        tmp_path / "c.h5",
+        "--method",
+        "TCLA,zero_shot",
+        "--shots",
+        "1, 2",
+        "--label-noise",
+        "0,50%",
+        "--set",
+        "tcla.beta-text=5",
+    )
+    assert adapted.out.count("\ntcla ") == 2 and "50% of the labels wrong" in adapted.out
+
+
+def test_methods_and_data_sets_are_listed(run):
+    listed = run("methods").out
+    assert all(f"\n{name} " in listed for name in list_methods())
+    assert "--set scan.top_k=3" in run("methods", "scan").out
+    lines = {line.split()[0]: line for line in run("datasets").out.splitlines()}
+    assert "mock" in lines["imagenet"] and "real images" in lines["eurosat"]
+    assert "Helber" in run("datasets", "eurosat").out
+
+
+@pytest.mark.parametrize(
+    ("command", "says"),
+    [
+        ("info missing.h5", "missing.h5 does not exist"),
+        ("info IMAGES", "not a file"),
+        ("adapt CACHE --method tlca", "Did you mean 'tcla'"),
+        ("adapt CACHE --method nowhere:Thing", "No module named 'nowhere'"),
+        ("adapt CACHE --set tcla.bta=1", "no option tcla.bta"),
+        ("adapt CACHE --set tcla.beta=-1", "greater than 0"),
+        ("adapt CACHE --set tcla.beta=nan", "tcla.beta=nan"),
+        ("adapt CACHE --set gda.alpha=1", "does not run"),
+        ("adapt CACHE --shots 9", "can give only 8"),
+        ("adapt CACHE --shots 0", "--shots must be at least 1"),
+        ("adapt CACHE --label-noise 25", "--label-noise must be from 0 to 1"),
+        ("adapt CACHE --device cuda:99", "no such device"),
+        ("adapt CACHE -o CACHE", "Cannot make the folder"),
+        ("extract nowhere -o c.h5", "no folder, no file"),
+        ("extract IMAGES", "-o CACHE.h5"),
+        ("extract IMAGES -o c.h5 --shard 2/2", "I from 0 to N-1"),
+        ("extract IMAGES -o c.h5 --range 9,1", "LO below HI"),
+        ("extract IMAGES -o c.h5 --prompts tmpl=x.txt", "the set is one of"),
+        ("extract IMAGES -o c.h5 --precision int8", "--precision int8"),
+        ("fit CACHE -o m.h5 --method tcla,scan", "one method"),
+        ("prompts CACHE", "nothing to add"),
+        ("export CACHE -o s.h5 --layers 99", "no block '99'"),
+    ],
+)
+def test_an_expected_failure_is_one_line_that_names_the_cause(
+    run, cache, images, tmp_path, monkeypatch, command, says
+):
+    monkeypatch.chdir(tmp_path)
+    ran = run(*({"CACHE": cache, "IMAGES": images}.get(word, word) for word in command.split()))
+    assert ran.code == 1 and not ran.out
+    assert ran.err.startswith("Error: ") and ran.err.count("\n") == 1 and says in ran.err
