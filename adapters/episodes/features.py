@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from featcache.errors import FeatcacheError
 from featcache.store.cache import Cache
@@ -57,7 +56,7 @@ class Features:
 
     def unit(self, tap: str = EMBEDDING) -> Tensor:
         """[images, width], L2-normalised."""
-        return self._remember("unit", tap, lambda: normalize(self._load(tap, 0), dim=-1))
+        return self._remember("unit", tap, lambda: _to_unit(self._load(tap, 0)))
 
     def views(self, tap: str = EMBEDDING) -> Tensor:
         """[images, views, width], raw. With no views in the cache, the image is its only view."""
@@ -91,7 +90,7 @@ class Features:
                 f"The method reads {tap!r}, which it was not given. Does the cache hold it, and "
                 "does the method declare `needs = Needs(layers=True)`?"
             )
-        return self._read(tap, self._rows, views).to(self.device).float()
+        return self._read(tap, self._rows, views).to(self.device).to(torch.float32, copy=True)
 
     def _remember(self, form: str, tap: str, compute: Callable[[], Tensor]) -> Tensor:
         if (form, tap) in self._remembered:
@@ -103,6 +102,10 @@ class Features:
         ):
             self._remembered[form, tap] = values
         return values
+
+
+def _to_unit(values: Tensor) -> Tensor:
+    return values.div_(torch.linalg.vector_norm(values, dim=-1, keepdim=True).clamp_(min=1e-12))
 
 
 @dataclass

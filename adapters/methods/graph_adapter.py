@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 
 from adapters.episodes.task import Task, class_means
 from adapters.methods.base import Needs
-from adapters.methods.training import Schedule, learnt, random_weights
+from adapters.methods.training import Schedule, learn_class_vectors, learnt, random_weights
 from adapters.methods.zero_shot import CosineClassifier
 
 TEXT_GRAPH_SHARE = 0.7
@@ -53,4 +53,4 @@ class GraphAdapter(CosineClassifier):
 
         optimiser = torch.optim.Adam([weights, bias], self.rate, weight_decay=5e-4, fused=True)
         schedule = Schedule.of_epochs(task, self.epochs, 256, warm_up=True)
-        return self.learn(task, class_vectors, optimiser, schedule)
+        return self.keep(learn_class_vectors(task, class_vectors, optimiser, schedule), task)

@@ -8,6 +8,9 @@ from typing import Self
 
 import torch
 from pydantic import PositiveFloat
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from adapters.episodes.features import Features
@@ -43,10 +46,6 @@ class LinearProbe(Adapter):
         return features[EMBEDDING] @ self.weights_.T + self.bias_
 
     def _solve(self, task: Task, c: float) -> None:
-        from sklearn.exceptions import ConvergenceWarning
-        from sklearn.linear_model import LogisticRegression
-        from threadpoolctl import threadpool_limits
-
         features = task.support[EMBEDDING]
         model = LogisticRegression(C=c, max_iter=1000, class_weight="balanced")
         # NumPy's and SciPy's thread pools fight over the cores on problems this small.

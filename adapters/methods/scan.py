@@ -122,6 +122,8 @@ class Scan(DualClassifier):
             visual=self.visual_branch,
             literal=self.literal,
         )
+        for weights in network.attention:
+            weights.register_post_accumulate_grad_hook(self._add_attention_penalty)
         self.lambda_, self.top_k_, self.tau_ = self.fusion, self.top_k, self.tau
         if self.adaptive_lambda:
             self.lambda_ = fisher_lambda(network.keys, mix_texts(network.texts), task)
@@ -164,8 +166,12 @@ class Scan(DualClassifier):
             return route(positive, negative, self.lambda_, top_k, tau)
         return torch.lerp(negative, positive, self.lambda_)
 
+    def _add_attention_penalty(self, weights: Tensor) -> None:
+        """The gradient of the fifth loss, gamma |theta|^2. Through autograd it is a third of a fit."""
+        assert weights.grad is not None
+        weights.grad.add_(weights.detach(), alpha=2 * self.attention_penalty)
+
     def _loss(self, batch: Batch, queries: Tensor, network: Residuals) -> Tensor:
-        assert isinstance(network, ScanNetwork)
         classifiers = network.classifiers()
         cosines = Cosines.of(queries, classifiers)
         positive, negative = self.scores(cosines)
@@ -178,6 +184,4 @@ class Scan(DualClassifier):
             loss = loss + hard_negative_loss(
                 positive, cosines.negative_text, batch.labels, self.top_k, self.margin
             )
-        return loss + self.attention_penalty * sum(
-            w.flatten() @ w.flatten() for w in network.attention
-        )
+        return loss

@@ -10,6 +10,8 @@ from adapters.episodes.task import Task, class_means
 from adapters.methods.dual import Residuals
 from adapters.methods.training import learnt, random_weights
 
+KEY_WIDTH = 64  # of the attention's queries and keys; its values keep the full width
+
 
 class ScanNetwork(Residuals):
     """With `literal`, attention replaces the text and every key is its class's prototype."""
@@ -38,9 +40,8 @@ class ScanNetwork(Residuals):
             ]
         self.attention: list[Tensor] = []
         if attention:
-            self.attention = [
-                random_weights((width, width), width, generator, device) for _ in "qk"
-            ]
+            shapes = (width, KEY_WIDTH), (KEY_WIDTH, width)
+            self.attention = [random_weights(shape, width, generator, device) for shape in shapes]
             self.attention += [learnt(identity), learnt(identity if literal else 0 * identity)]
         self.visual = [learnt(identity)] if visual else []
         self._prototypes = class_means(self.keys, self.labels, task.classes)
@@ -57,7 +58,7 @@ class ScanNetwork(Residuals):
         if self.attention:
             query, key, value, output = self.attention
             # Grouped so that only the few texts, never the many keys, meet a width x width matrix.
-            shares = (texts @ query @ key.T / math.sqrt(len(key)) @ self.keys.T).softmax(-1)
+            shares = (texts @ query @ key / math.sqrt(len(key)) @ self.keys.T).softmax(-1)
             attended = shares @ self.keys @ value @ output
             texts = attended if self._literal else texts + attended
         return texts
@@ -66,7 +67,7 @@ class ScanNetwork(Residuals):
         if not self.visual:
             return super().adapted_keys()
         enhanced = layer_norm(self._prototypes + self.on_keys, self.keys.shape[1:])
-        prototypes = normalize(enhanced @ self.visual[0].T, dim=1)
+        prototypes = normalize(enhanced @ self.visual[0], dim=1)
         if self._literal:
             return prototypes.index_select(0, self.labels)
         return self.keys + (prototypes - self._at_the_start).index_select(0, self.labels)

@@ -8,7 +8,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from adapters.episodes.task import Task
 from adapters.methods.base import Needs
-from adapters.methods.training import Schedule, learnt
+from adapters.methods.training import Schedule, learn_class_vectors, learnt
 from adapters.methods.zero_shot import CosineClassifier
 
 
@@ -27,9 +27,9 @@ class TaskRes(CosineClassifier):
         text = task.prompts.raw_means()
         residual = learnt(torch.zeros_like(text))
         epochs = self.epochs or (100 if task.shots <= 4 else 200)
-        return self.learn(
-            task,
-            lambda: text + self.alpha * residual,
-            torch.optim.Adam([residual], self.rate, weight_decay=5e-4),
-            Schedule.of_epochs(task, epochs, 256, warm_up=True),
+        optimiser = torch.optim.Adam([residual], self.rate, weight_decay=5e-4)
+        schedule = Schedule.of_epochs(task, epochs, 256, warm_up=True)
+        vectors = learn_class_vectors(
+            task, lambda: text + self.alpha * residual, optimiser, schedule
         )
+        return self.keep(vectors, task)

@@ -7,6 +7,7 @@ from itertools import islice
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import Task
@@ -14,6 +15,9 @@ from adapters.methods.search import validation_score
 
 WARM_UP_RATE = 1e-5
 CHECKPOINTS = 50
+
+# The first optimiser imports seconds' worth of torch, which must not count in a run's fit time.
+torch.optim.SGD([torch.zeros(1)])
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ def train(
     for step, batch in enumerate(islice(_batches(task, schedule.batch_size), schedule.steps)):
         for group, base in zip(groups, base_rates, strict=True):
             group["lr"] = schedule.rate(base, step)
-        optimiser.zero_grad()
+        optimiser.zero_grad(set_to_none=False)  # fresh pages cost more than clearing old ones
         with torch.enable_grad():
             loss(batch).backward()
         optimiser.step()
@@ -111,6 +115,22 @@ def train(
     for parameter, kept in zip(parameters, best, strict=True):
         parameter.requires_grad_(False).grad = None
         parameter.copy_(kept)
+
+
+def learn_class_vectors(
+    task: Task,
+    class_vectors: Callable[[], Tensor],
+    optimiser: torch.optim.Optimizer,
+    schedule: Schedule,
+) -> Tensor:
+    """Train whatever lies behind a cosine classifier by cross-entropy. Returns its last vectors."""
+    pool = task.prompts.logit_scale * normalize(task.support.views(), dim=2)
+
+    def loss(batch: Batch) -> Tensor:
+        return batch.cross_entropy(batch.of(pool) @ normalize(class_vectors(), dim=1).T)
+
+    train(task, optimiser, schedule, loss)
+    return class_vectors()
 
 
 def _batches(task: Task, size: int) -> Iterator[Batch]:

@@ -20,6 +20,7 @@ from featcache.store.header import Provenance
 PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 # A CPU is fastest while a batch's activations stay in its cache.
 BATCH_SIZES = {"cpu": 8, "mps": 32, "cuda": 256}
+CPU_TOKENS_PER_BATCH = 1600
 IMAGES_COMPARED = 8
 LIBRARIES = ("featcache", "torch", "open_clip_torch", "timm", "pillow", "pydicom", "h5py")
 
@@ -32,6 +33,13 @@ def pick_precision(name: str | None, device: torch.device) -> str:
     return str(name)
 
 
+def _usual_batch_size(tower: Any, device: torch.device) -> int:
+    """A ViT with few patches needs more images to fill a matrix product."""
+    if device.type == "cpu" and (grid := getattr(tower, "grid_size", None)):
+        return min(max(CPU_TOKENS_PER_BATCH // (grid[0] * grid[1]), BATCH_SIZES["cpu"]), 32)
+    return BATCH_SIZES[device.type]
+
+
 class ImageTower:
     def __init__(
         self,
@@ -42,7 +50,7 @@ class ImageTower:
         batch_size: int | None = None,
     ) -> None:
         self.device, self.precision = device, precision
-        self.batch_size = batch_size or BATCH_SIZES[device.type]
+        self.batch_size = batch_size or _usual_batch_size(tower, device)
         self._lowest_cosine: float | None = None
         fuse(tower)
         self._tower = tower.to(device, memory_format=torch.channels_last)

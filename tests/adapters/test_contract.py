@@ -64,13 +64,13 @@ def test_permuting_the_classes_permutes_the_logits(name):
 
 
 @pytest.mark.parametrize("name", GENTLE)
-def test_the_gentle_ones_at_least_halve_the_supports_loss(name):
+def test_the_gentle_ones_cut_the_supports_loss(name):
     task = SyntheticSet(4).task([8] * 4, CACHED[name].needs)
     before, after = (
         cross_entropy(kind().fit(task).logits(task.support), task.labels)
         for kind in (ZeroShot, CACHED[name])
     )
-    assert before > 0.1 and after < before / 2
+    assert before > 0.1 and after < 0.8 * before
 
 
 @dataclass

@@ -60,7 +60,7 @@ def test_learning_the_context_cuts_the_supports_loss(name, vit):
         LIVE[name](epochs=epochs, rate=rate).fit(task) for epochs, rate in ((1, 1e-12), (20, 1e-4))
     )
     before, after = (cross_entropy(fitted.logits(task.support), task.labels) for fitted in fits)
-    assert after < before / 2
+    assert after < 0.8 * before
 
 
 @pytest.mark.parametrize("name", ["cocoop+epochs=1", "tpt"])

@@ -132,13 +132,13 @@ def test_the_branches_are_section_3_3(literal):
         for c in range(task.classes):
             t = net.texts[0, c]
             styled = t + net.on_texts[0, c] + ((t @ first).relu() @ second).softmax(0) @ bank
-            shares = ((keys @ w_k) @ (styled @ w_q) / math.sqrt(32)).softmax(0)
+            shares = ((keys @ w_k.T) @ (styled @ w_q) / math.sqrt(64)).softmax(0)
             attended = shares @ (keys @ w_v) @ w_o
             assert torch.allclose(
                 net.adapted_texts()[0, c], attended + (not literal) * styled, atol=1e-4
             )
             own, v = keys[task.labels == c], keys[task.labels == c].mean(0)
-            adapted = unit(net.visual[0] @ layer_norm(v + net.on_keys[c], (32,)))
+            adapted = unit(net.visual[0].T @ layer_norm(v + net.on_keys[c], (32,)))
             expected = (
                 adapted.expand_as(own) if literal else own + adapted - unit(layer_norm(v, (32,)))
             )

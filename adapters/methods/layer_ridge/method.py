@@ -65,9 +65,8 @@ class LayerRidge(Adapter):
             groups=folds,
         )
         solver = solver_for(design, ridge)
-        prior = torch.cat(
-            [self._prior(unit_rows(block, EMBEDDING)) for _, block in support.blocks()]
-        )
+        embeddings = (unit_rows(block, EMBEDDING) for _, block in support.blocks())
+        prior = torch.cat([_weighted_priors([self], unit)[0].T for unit in embeddings])
 
         def residuals(beliefs: Tensor) -> Tensor:
             return (beliefs - 1 / task.classes).repeat_interleave(design.per_image, 0).sub_(prior)
@@ -94,7 +93,8 @@ class LayerRidge(Adapter):
     @classmethod
     def logits_of_many(cls, fitted: Sequence[Self], features: Features) -> Tensor:
         """The standardising is expanded into products, so that all draws share one a tap."""
-        logits = torch.stack([(ridge._prior(features.unit()) + ridge.bias_).T for ridge in fitted])
+        logits = _weighted_priors(fitted, features.unit())
+        logits += torch.stack([ridge.bias_ for ridge in fitted])[:, :, None]
         draws, classes, _ = logits.shape
         for tap, first in fitted[0].weights_.items():
             # About one draw's mean, so that the expansion does not cancel away float32's digits.
@@ -130,16 +130,6 @@ class LayerRidge(Adapter):
         # At half the model's own scale, the runner-up classes still carry information.
         self.zero_shot_ = prompts.logit_scale / 2 * templates
 
-    def _priors(self, unit: Tensor) -> Tensor:
-        """[2, images, classes]: the cosines less their support mean, and the zero-shot probabilities."""
-        cosines = COSINE_SCALE * (self.text_ @ unit.T - self.text_bias_[:, None])
-        priors = torch.stack([cosines, (self.zero_shot_ @ unit.T).softmax(0)])
-        return (priors - priors.mean(1, keepdim=True)).mT
-
-    def _prior(self, unit: Tensor) -> Tensor:
-        cosines, probabilities = self._priors(unit)
-        return self.prior_weights_[0] * cosines + self.prior_weights_[1] * probabilities
-
     def _tune(
         self, task: Task, clean: Features, scaling: Scaling
     ) -> tuple[dict[str, float], float]:
@@ -149,7 +139,7 @@ class LayerRidge(Adapter):
         classes, labels = task.labels[chosen].unique(return_inverse=True)
         bands, start = depth_bands(clean.taps)
         rows = (scaling.rows(images, dict.fromkeys(band, len(band) ** -0.5)) for band in bands)
-        priors = self._priors(images.unit())[:, :, classes].double()
+        priors = _priors([self], images.unit())[:, 0].mT[:, :, classes].double()
         pilot = Pilot(
             kernels=torch.stack([own @ own.T for own in rows]).double(),
             priors=priors - priors.mean(2, keepdim=True),
@@ -182,3 +172,21 @@ class LayerRidge(Adapter):
         self.notes_ = self.notes_ | {"label_noise": model.noise, "suspects": len(self._suspects)}
         if self.robust and model.noise:
             beliefs[known] = model.posterior(logits, labels)
+
+
+def _priors(fitted: Sequence[LayerRidge], unit: Tensor) -> Tensor:
+    """The cosines less their support mean, and the zero-shot probabilities, each centred.
+
+    unit: [images, width]. Returns [2, draws, classes, images].
+    """
+    texts = torch.cat([ridge.text_ for ridge in fitted] + [ridge.zero_shot_ for ridge in fitted])
+    cosines, zero_shot = (texts @ unit.T).view(2, len(fitted), -1, len(unit))
+    biases = torch.stack([ridge.text_bias_ for ridge in fitted])[:, :, None]
+    priors = torch.stack([COSINE_SCALE * (cosines - biases), zero_shot.softmax(1)])
+    return priors.sub_(priors.mean(2, keepdim=True))
+
+
+def _weighted_priors(fitted: Sequence[LayerRidge], unit: Tensor) -> Tensor:
+    """[draws, classes, images]."""
+    weights = unit.new_tensor([ridge.prior_weights_ for ridge in fitted]).T
+    return _priors(fitted, unit).mul_(weights[:, :, None, None]).sum(0)

@@ -10,7 +10,7 @@ from torch import Tensor
 from adapters.episodes.task import Task
 from adapters.methods.base import Needs
 from adapters.methods.prompt_learning.context import ContextPrompts, announce, required, vectors_of
-from adapters.methods.training import Schedule, coop_sgd, learnt
+from adapters.methods.training import Schedule, coop_sgd, learn_class_vectors, learnt
 from adapters.methods.zero_shot import CosineClassifier
 
 
@@ -30,7 +30,10 @@ class CoOp(CosineClassifier):
     def fit(self, task: Task) -> Self:
         context = learnt(self._first_context(task))
         prompts, schedule = self._prepare(task, context, passes_per_step=2)
-        return self.learn(task, lambda: prompts(context), coop_sgd([context], self.rate), schedule)
+        optimiser = coop_sgd([context], self.rate)
+        return self.keep(
+            learn_class_vectors(task, lambda: prompts(context), optimiser, schedule), task
+        )
 
     def _first_context(self, task: Task) -> Tensor:
         words = vectors_of(required(task.text_tower), self.words or "a")
