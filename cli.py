@@ -82,7 +82,8 @@ def extract(
     model: Annotated[
         str | None,
         Option(
-            help="ARCH/TAG, hf-hub:ORG/REPO, a folder, or ARCH/CHECKPOINT. [default: the manifest's, else ViT-B-16/openai]"
+            help="ARCH/TAG, hf-hub:ORG/REPO, a folder, or ARCH/CHECKPOINT. "
+            "[default: the manifest's, else ViT-B-16/openai]"
         ),
     ] = None,
     tuned_from: Annotated[
@@ -398,6 +399,9 @@ def main() -> None:
         app(prog_name="featcache")
     except featcache.FeatcacheError as error:
         say(f"Error: {error}")
+        sys.exit(1)
+    except OSError as error:
+        say(f"Error: {error.filename or 'the system says'}: {error.strerror or error}.")
         sys.exit(1)
 
 

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from adapters.contract import check_adapter
     from adapters.digits import demo
     from adapters.episodes.features import Features
     from adapters.episodes.task import Task
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from adapters.methods.base import Adapter, Needs
     from adapters.methods.registry import list_methods
     from adapters.sweep.adapt import adapt
-    from adapters.contract import check_adapter
 
 # Loaded on first use, so that `featcache --help` never imports torch.
 _HOMES = {

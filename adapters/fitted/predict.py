@@ -64,8 +64,8 @@ def predict(
         paths, probabilities, skipped = score_images(
             saved, Path(fitted), inputs, root, model, device
         )
-    for file in skipped:
-        say(f"Skipped {file.path}: {file.reason}")
+    for path, reason in skipped:
+        say(f"Skipped {path}: {reason}")
     order = sorted(range(len(paths)), key=lambda at: natural_order(paths[at]))
     predictions = Predictions(
         [paths[at] for at in order],

@@ -192,7 +192,7 @@ class DualClassifier(Adapter):
 
     def _train(self, task: Task, network: Residuals) -> None:
         negative = [network.on_negative_text, network.on_negative_keys]
-        groups = [
+        groups: list[dict] = [
             {"params": network.positive_parameters()},
             {"params": negative, "lr": NEGATIVE_RATE_FACTOR * self.rate},
         ]

@@ -48,7 +48,8 @@ def layer_maps(
         for colour, c in zip(COLOURS, classes, strict=False):
             # matplotlib leaves a name that starts with an underscore out of the legend.
             name = " " + short(dataset.labels[c])
-            axes.scatter(*points[labels[rows] == c].T, s=9, color=colour, label=name, linewidths=0)
+            across, down = points[labels[rows] == c].T
+            axes.scatter(across, down, s=9, color=colour, label=name, linewidths=0)
         axes.set(title="final embedding" if tap == EMBEDDING else tap, xticks=[], yticks=[])
     side_legend(figure)
     return figure

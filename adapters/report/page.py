@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import jinja2
 import matplotlib
@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from adapters.report import layer_figures, score_figures
 from adapters.report.evidence import Evidence
 from adapters.report.style import COLOURS, STYLE
-from adapters.sweep.results import Results
+from adapters.sweep.results import Metric, Results
 from adapters.sweep.tables import Table, difference_tables, score_tables
 from featcache.store.atomic import atomic_file, write_text
 
@@ -66,8 +66,7 @@ def write_report(
 ) -> Path:
     by_name = {found.name: found for found in evidence}
     scores, differences = score_tables(results), difference_tables(results)
-    metrics = ("accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error")
-    others = [t for m in metrics if m != results.metric for t in score_tables(results, m)]  # type: ignore[arg-type]
+    others = [t for m in get_args(Metric) if m != results.metric for t in score_tables(results, m)]
     names = sorted(
         dict.fromkeys(table.dataset for table in scores), key=lambda name: name in by_name
     )
@@ -82,10 +81,9 @@ def write_report(
                 name,
                 folder / "figures" / f"featcache-{number}-{slug}",
                 by_name.get(name),
-                *(
-                    [t for t in tables if t.dataset == name]
-                    for tables in (scores, differences, others)
-                ),
+                scores=[table for table in scores if table.dataset == name],
+                differences=[table for table in differences if table.dataset == name],
+                other_metrics=[table for table in others if table.dataset == name],
             )
             figure = score_figures.score_against_shots(results, name)
             section.add(

@@ -59,8 +59,8 @@ def panels(
 
 
 def side_legend(figure: Figure) -> None:
-    entries = {}
+    entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))
-    figure.legend(entries.values(), entries.keys(), loc="outside right upper")
+    figure.legend(list(entries.values()), list(entries), loc="outside right upper")

@@ -105,9 +105,9 @@ def adapt(
                 "method": [choice.label for choice in choices],
                 "shots": counts,
                 "seeds": seeds,
-            }
-            options |= {"settings": settings or {}, "validation": validation, "label_noise": noise}
-            options |= {
+                "settings": settings or {},
+                "validation": validation,
+                "label_noise": noise,
                 "labels": corrections and corrections.name,
                 "metric": metric,
                 "device": str(on),

@@ -52,6 +52,8 @@ class ImageTower:
         self.device, self.precision = device, precision
         self.batch_size = batch_size or _usual_batch_size(tower, device)
         self._lowest_cosine: float | None = None
+        if device.type == "cuda":  # or every rank would pin its memory through the first GPU
+            torch.cuda.set_device(device)
         fuse(tower)
         self._tower = tower.to(device, memory_format=torch.channels_last)
         if can_pack(device, precision):

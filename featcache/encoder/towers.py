@@ -61,7 +61,7 @@ def find_head(tower: Any, taps: dict[str, Tensor]) -> Head | None:
         shift = torch.zeros_like(norm.weight) if norm.bias is None else norm.bias
         normed = nn.functional.layer_norm(last, last.shape[1:], norm.weight, shift, norm.eps)
         if torch.allclose(normed @ matrix + bias, taps[EMBEDDING], atol=1e-4, rtol=1e-3):
-            parts = {"norm_weight": norm.weight, "norm_bias": shift}
+            parts: dict[str, Tensor] = {"norm_weight": norm.weight, "norm_bias": shift}
             parts |= {"projection": matrix, "projection_bias": bias}
             return Head(norm.eps, {name: part.numpy().copy() for name, part in parts.items()})
     return None

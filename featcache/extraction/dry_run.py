@@ -22,7 +22,7 @@ def find_unreadable(plan: Plan, loader: PixelLoader) -> dict[str, str]:
 
     images = plan.catalogue.images
     files = list(dict(zip(images.sha256, images.path, strict=True)).items())
-    unreadable = {}
+    unreadable: dict[str, str] = {}
     with ThreadPoolExecutor(4) as threads, progress("Decoding", len(files), "files") as advance:
         for start in range(0, len(files), FILES_PER_ROUND):
             some = files[start : start + FILES_PER_ROUND]

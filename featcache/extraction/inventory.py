@@ -44,7 +44,7 @@ class Inventory:
             keys = list(zip(hashes[views.image], views.number.tolist(), strict=True))
             self._add(_Holder(provenance, prefix="views"), keys, earlier.header.views.recipe)
 
-    def __contains__(self, key: RowKey) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._places
 
     def provenance(self, keys: Sequence[RowKey]) -> list[Provenance]:

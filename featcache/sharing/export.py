@@ -33,7 +33,7 @@ def export(
     `key` is a CSV to write for yourself, which maps the codes back.
     """
     target = Path(output)
-    for path in filter(None, (target, key and Path(key))):
+    for path in [target, Path(key)] if key else [target]:
         refuse_to_replace_input(path, Path(cache))
         if path.exists() and not overwrite:
             raise FeatcacheError(f"{path} exists. Choose another name, or pass --overwrite.")

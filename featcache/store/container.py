@@ -30,7 +30,7 @@ def row_checksums(values: np.ndarray) -> np.ndarray:
     if not values.size:
         return np.zeros(len(values), "<u4")
     rows = np.ascontiguousarray(values).reshape(len(values), -1).view(np.uint8)
-    return np.fromiter(map(zlib.crc32, rows), "<u4", len(rows))
+    return np.fromiter((zlib.crc32(row.data) for row in rows), "<u4", len(rows))
 
 
 def stamp_of(path: Path) -> Stamp:

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Annotated, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
 from featcache.limits import MAX_CLASSES
 from featcache.pixels.rules import PixelRules, Preprocessing, ViewRecipe
@@ -97,8 +97,8 @@ class EncoderInfo(Record):
 
 class ViewInfo(Record):
     recipe: ViewRecipe = ViewRecipe()
-    per_training_image: int = Field(0, ge=0)
-    per_test_image: int = Field(0, ge=0)
+    per_training_image: NonNegativeInt = 0
+    per_test_image: NonNegativeInt = 0
 
 
 class PromptInfo(Record):

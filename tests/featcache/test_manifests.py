@@ -76,7 +76,8 @@ TEXT_FILES = {
         "test.txt": "5 b.jpg negative cohen\n",
     },
     "chexpert": {
-        f"{CHEXPERT}.csv": "Path,Frontal/Lateral,Atelectasis,Cardiomegaly,Consolidation,Edema,Pleural Effusion\n"
+        f"{CHEXPERT}.csv": "Path,Frontal/Lateral,Atelectasis,Cardiomegaly,Consolidation,"
+        "Edema,Pleural Effusion\n"
         f"{CHEXPERT}/patient1/s/v.jpg,Frontal,,0.0,-1.0,1.0,\n{CHEXPERT}/patient2/s/v.jpg,Frontal,,,,,1.0\n"
         f"{CHEXPERT}/patient3/s/two.jpg,Frontal,1.0,,,1.0,\n{CHEXPERT}/patient4/s/side.jpg,Lateral,1.0,,,,\n"
     },
@@ -182,7 +183,8 @@ def test_a_wrong_root_says_what_was_expected(tmp_path):
 
 def test_your_own_manifest_sets_pixels_wording_and_methods(own_images, vit, tmp_path):
     manifest = own_images / "mine.toml"
-    text = 'modality = "CT"\nresize = "pad"\nwording = {RED = "crimson"}\nsettings.tcla.layers = 2\n[[layout]]\nkind = "folders"\n'
+    text = 'modality = "CT"\nresize = "pad"\nwording = {RED = "crimson"}\n'
+    text += 'settings.tcla.layers = 2\n[[layout]]\nkind = "folders"\n'
     manifest.write_text(text)
     featcache.extract(manifest, tmp_path / "c.h5", model=vit)
     info = featcache.info(tmp_path / "c.h5")

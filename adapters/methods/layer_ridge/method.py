@@ -73,7 +73,9 @@ class LayerRidge(Adapter):
 
         beliefs = task.one_hot()
         self.notes_ = {"ridge": ridge, "views": support.view_count}
-        self.temperature_, self._left_out, self._suspects = None, None, []
+        self.temperature_ = None
+        self._left_out: Tensor | None = None
+        self._suspects: list[tuple[int, int, float]] = []
         if known.any():
             logits = beliefs - 1 / task.classes - solver.left_out(residuals(beliefs))
             self._judge_labels(logits, task.labels, known, beliefs)

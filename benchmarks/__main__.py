@@ -1,0 +1,33 @@
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks import adaptation, extraction, imagenet_size, scaling
+from benchmarks.measures import Bench
+from featcache.devices import pick_device
+
+PARTS = {
+    "extraction": extraction.run,
+    "adaptation": adaptation.run,
+    "imagenet": imagenet_size.run,
+    "scaling": scaling.run,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description="See docs/speed.md.")
+parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
+parser.add_argument("--device", default="auto")
+parser.add_argument("--images", type=Path, help="a folder of photographs; by default, made-up ones")
+parser.add_argument("--cache", type=Path, help="EuroSAT's RN50 cache; by default, one of its shape")
+arguments = parser.parse_args()
+if unknown := set(arguments.parts) - set(PARTS):
+    parser.error(f"no such part: {', '.join(sorted(unknown))}")
+
+with tempfile.TemporaryDirectory() as scratch:
+    bench = Bench(pick_device(arguments.device), Path(scratch), arguments.images, arguments.cache)
+    print(f"{bench.device}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    print(f"float32 matrix-product peak: {bench.peak / 1e9:,.0f} GFLOP/s")
+    for part in arguments.parts or PARTS:
+        print(f"\n{part}", flush=True)
+        PARTS[part](bench)
