@@ -1,6 +1,6 @@
 """The `extract` command."""
 
-import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ from featcache.pixels.rules import PixelRules, Resize, ViewRecipe
 from featcache.prompts.choose import choose_prompts
 from featcache.prompts.embed import count_cuts
 from featcache.sources.folders import Selection
+from featcache.sources.listing import folded
 from featcache.sources.source import read_source
 from featcache.sources.tables import Columns
 from featcache.store.atomic import refuse_to_replace_input, require_folder
@@ -207,6 +208,5 @@ def _refuse_another_data_set(earlier: Cache, catalogue: Catalogue) -> None:
 
 def _modality(typed: str) -> str:
     """One spelling, since TCLA's mode and the means by modality depend on it."""
-    key = re.sub(r"[\W_]+", "", typed.lower())
-    known = {"xray": "x-ray", "mr": "mri", "ctscan": "ct", "us": "ultrasound"}
-    return known.get(key, typed.strip().lower())
+    known = {"xray": "x-ray", "mri": "mri", "mr": "mri", "ct": "ct", "ctscan": "ct"}
+    return known.get(folded(unicodedata.normalize("NFKC", typed)), typed.strip().lower())

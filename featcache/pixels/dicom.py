@@ -39,6 +39,8 @@ def decode_dicom(data: bytes, rules: PixelRules) -> Image.Image:
     import pydicom
     from pydicom.pixels import apply_color_lut, apply_modality_lut
 
+    import featcache.pixels.dicom_codecs  # noqa: F401 (registers itself with pydicom)
+
     dataset = pydicom.dcmread(io.BytesIO(data), force=True)
     if "Rows" not in dataset:
         raise UnreadableImageError("unsupported: a DICOM file with no image")

@@ -22,7 +22,7 @@ def list_split_file(path: Path, root: Path) -> Listing:
         if not split_named(split):
             raise FeatcacheError(f"{path}: the split {split!r} is not train, val or test.")
         for _, number, name in rows:
-            if names.setdefault(number, name.strip()) != name.strip():
+            if names.setdefault(number, spaced := " ".join(name.split())) != spaced:
                 raise FeatcacheError(
                     f"{path}: class {number} is named both {names[number]!r} and {name!r}."
                 )

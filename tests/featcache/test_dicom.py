@@ -34,6 +34,12 @@ def dataset_of(values=STORED, photometric="MONOCHROME2", bits=12, **tags):
     return dataset
 
 
+def compressed(dataset, syntax, frame):
+    dataset.PixelData = encapsulate([bytes(frame)])
+    dataset["PixelData"].VR, dataset.file_meta.TransferSyntaxUID = "OB", syntax
+    return dataset
+
+
 def written(dataset):
     buffer = io.BytesIO()
     dataset.save_as(buffer, enforce_file_format=True)
@@ -96,20 +102,42 @@ def test_a_stored_lookup_table_is_applied():
 def test_compressed_syntaxes_give_the_same_pixels(syntax):
     dataset = dataset_of(bits=12 if syntax == uid.JPEGLosslessSV1 else 16)
     if syntax in ENCODERS:
-        dataset.PixelData = encapsulate([bytes(ENCODERS[syntax](STORED))])
-        dataset["PixelData"].VR, dataset.file_meta.TransferSyntaxUID = "OB", syntax
+        compressed(dataset, syntax, ENCODERS[syntax](STORED))
     else:
         dataset.compress(syntax)
     assert (grey(dataset) == RAMP).all()
 
 
+@pytest.mark.parametrize("syntax", ENCODERS, ids=lambda syntax: syntax.keyword)
+def test_compressed_pixels_that_are_cut_short_are_never_filled_in(syntax):
+    frame = ENCODERS[syntax](STORED)
+    with pytest.raises(UnreadableImageError):
+        grey(compressed(dataset_of(bits=16), syntax, frame[:-20]))
+
+
+@pytest.mark.parametrize("syntax", [uid.JPEGLosslessSV1, uid.JPEGLSLossless])
+def test_compressed_signed_values_keep_their_sign(syntax):
+    values = (RAMP * 8 - 1000).astype("i2")
+    frame = ENCODERS[syntax](
+        values.view("u2") & (0xFFF if syntax == uid.JPEGLosslessSV1 else 0xFFFF)
+    )
+    dataset = dataset_of(values, bits=12 if syntax == uid.JPEGLosslessSV1 else 16)
+    assert (grey(compressed(dataset, syntax, frame)) == RAMP).all()
+
+
+def test_twelve_bit_lossy_and_colour_lossless_jpeg_are_read():
+    frame = imagecodecs.jpeg8_encode(STORED, 100, bitspersample=12)
+    assert np.abs(grey(compressed(dataset_of(), uid.JPEGExtended12Bit, frame)) - RAMP).max() <= 1
+    colour = np.dstack([RAMP, RAMP.T, 255 - RAMP]).astype("u1")
+    frame = imagecodecs.jpeg8_encode(colour, lossless=True, colorspace="RGB", outcolorspace="RGB")
+    dataset = compressed(dataset_of(colour, "RGB", 8), uid.JPEGLosslessSV1, frame)
+    assert (np.asarray(decode(written(dataset), PixelRules())) == colour).all()
+
+
 def test_colour_jpeg_comes_out_as_rgb():
     colour = np.full((16, 16, 3), (200, 40, 90), "u1")
-    dataset = dataset_of(colour, "YBR_FULL", 8)
-    dataset.PixelData = encapsulate(
-        [bytes(imagecodecs.jpeg8_encode(colour, 100, subsampling="444"))]
-    )
-    dataset["PixelData"].VR, dataset.file_meta.TransferSyntaxUID = "OB", uid.JPEGBaseline8Bit
+    frame = imagecodecs.jpeg8_encode(colour, 100, subsampling="444")
+    dataset = compressed(dataset_of(colour, "YBR_FULL", 8), uid.JPEGBaseline8Bit, frame)
     assert (
         np.abs(np.asarray(decode(written(dataset), PixelRules())).astype(int) - colour).max() <= 2
     )
