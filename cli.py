@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -60,6 +61,21 @@ def _pairs(items: list[str] | None, option: str) -> dict[str, str]:
 
 def _print(text: object) -> None:
     print(printable(str(text)))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"featcache {version('featcache')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -143,36 +159,40 @@ def extract(
     """Encode images and prompts into one cache. The same command resumes and updates it."""
     from featcache.sharing.display import extraction_summary
 
-    result = featcache.extract(
-        source,
-        output,
-        model=model,
-        tuned_from=tuned_from,
-        root=root,
-        name=name,
-        modality=modality,
-        prompts=prompts or (),
-        wording=_pairs(wording, "--wording"),
-        views=views,
-        test_views=test_views,
-        view_area=_numbers(view_area, "--view-area"),
-        train_per_class=train_per_class,
-        exclude=exclude or (),
-        keep_masks=keep_masks,
-        columns=featcache.Columns(path_column, label_column, split_column, group_column),
-        bands=_numbers(bands, "--bands", int),
-        range=_numbers(value_range, "--range"),
-        window=_numbers(window, "--window"),
-        resize=resize,
-        device=device,
-        precision=precision,
-        batch_size=batch_size,
-        workers=workers,
-        shard=shard,
-        overwrite=overwrite,
-        dry_run=dry_run,
-        preview=preview,
-    )
+    try:
+        result = featcache.extract(
+            source,
+            output,
+            model=model,
+            tuned_from=tuned_from,
+            root=root,
+            name=name,
+            modality=modality,
+            prompts=prompts or (),
+            wording=_pairs(wording, "--wording"),
+            views=views,
+            test_views=test_views,
+            view_area=_numbers(view_area, "--view-area"),
+            train_per_class=train_per_class,
+            exclude=exclude or (),
+            keep_masks=keep_masks,
+            columns=featcache.Columns(path_column, label_column, split_column, group_column),
+            bands=_numbers(bands, "--bands", int),
+            range=_numbers(value_range, "--range"),
+            window=_numbers(window, "--window"),
+            resize=resize,
+            device=device,
+            precision=precision,
+            batch_size=batch_size,
+            workers=workers,
+            shard=shard,
+            overwrite=overwrite,
+            dry_run=dry_run,
+            preview=preview,
+        )
+    except KeyboardInterrupt:
+        say("Stopped. Finished work is kept, and the same command resumes.")
+        raise
     if result.size:
         _print(extraction_summary(result.census, result.output, result.size))
 

@@ -17,6 +17,14 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # the tensors are tiny, and threads only wait for each other
 
 
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """Keeps the tests' models out of the user's own list of places."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEATCACHE_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny model of some kind."""

@@ -24,7 +24,14 @@ def test_the_demo_runs_real_weights_end_to_end(run, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["--help"], ["extract", "--help"], ["info", "CACHE"], ["verify", "CACHE"], ["datasets"]],
+    [
+        ["--help"],
+        ["--version"],
+        ["extract", "--help"],
+        ["info", "CACHE"],
+        ["verify", "CACHE"],
+        ["datasets"],
+    ],
 )
 def test_light_commands_import_no_torch(arguments, cache, pytestconfig):
     script = "import sys; sys.modules['torch'] = None; import cli; cli.main()"

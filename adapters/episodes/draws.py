@@ -63,7 +63,9 @@ class Sampler:
         self._drawable = drawable[~barred[drawable]]
         self.findings = []
         if count := len(drawable) - len(self._drawable):
-            self.findings.append(f"{count} images overlap the --test cache, and are never drawn.")
+            self.findings.append(
+                f"Images that overlap the --test cache, and are never drawn: {count}."
+            )
         usable = images.labelled & ~(barred | conflicting(images) | leaking(images))
         has_own = images.test_split == "test"
         self._held_for_validation = distinct_rows(images, images.in_split("val") & usable & has_own)
@@ -103,6 +105,13 @@ class Sampler:
         if self.scored and not self.outside:
             self._require_queries(query, shots)
         return Episode(seed, shots or 0, support, self.images.label[support], validation, query)
+
+    def without_support(self) -> Episode:
+        """For methods that use no label, on a cache that has only test images."""
+        query = self._pool(0)[1]
+        if not self.outside:
+            self._require_queries(query, 0)
+        return Episode(0, 0, NO_ROWS, NO_ROWS, NO_ROWS, query)
 
     def _pool(self, seed: int) -> tuple[list[np.ndarray], np.ndarray]:
         """Each class's drawable rows in the seed's order, and the rows that may be scored."""

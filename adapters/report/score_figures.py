@@ -34,7 +34,8 @@ def score_against_shots(results: Results, dataset: str) -> Figure:
                 nudged, means, intervals, label=method, linewidth=1.3, elinewidth=0.8, **style
             )
         ticks = sorted({point[0] for points in methods.values() for point in points})
-        axes.set_xscale("log", base=2)
+        if ticks[0]:
+            axes.set_xscale("log", base=2)
         axes.set_xticks(ticks, map(str, ticks))
         axes.minorticks_off()
         axes.grid(axis="y", alpha=0.3)

@@ -92,7 +92,11 @@ def adapt(
             findings += sampler.findings
             for finding in findings:
                 say(f"{name}: {finding}")
-            episodes = draw_episodes(sampler, counts, range(seeds), noise)
+            label_free = not any(choice.kind.needs.labels for choice in choices)
+            if label_free and counts is None and not sampler.allows(1, range(1)):
+                episodes = [sampler.without_support()]
+            else:
+                episodes = draw_episodes(sampler, counts, range(seeds), noise)
             jobs = plan_jobs(choices, episodes, dataset, target, strict=method is not None)
             evidence = (
                 Evidence(name, dataset, target, jobs, findings) if output and report else None

@@ -78,5 +78,5 @@ def unmet_need(choice: Choice, dataset: Dataset, episode: Episode, target: Targe
         return "views of the test images (extract --test-views N)"
     adapter = choice.create(dataset.settings(choice.name, episode))
     return adapter.lacks(
-        int(np.bincount(episode.labels).min()), dataset.view_count(episode.support)
+        int(np.bincount(episode.labels, minlength=1).min()), dataset.view_count(episode.support)
     )

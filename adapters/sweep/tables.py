@@ -122,7 +122,7 @@ def _tables(
         seeds = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
         spread = f"mean ± 95% interval over {seeds} seeds" if counts[-1] > 1 else "one seed"
         noisy = f", {noise:.0%} of the labels wrong" if noise else ""
-        header = ["method", *(f"{k} shot{'s' * (k > 1)}" for k in shots)]
+        header = ["method", *(f"{k} shot{'s' * (k != 1)}" for k in shots)]
         tables.append(
             Table(dataset, f"{dataset}{noisy}: {what}, {spread}", header, rows, frozenset(best))
         )

@@ -29,19 +29,19 @@ class Census:
         if len(self.skipped) > 20:
             lines.append(f"Skipped {len(self.skipped) - 20} more; `info --json` names them all.")
         if self.copies:
-            lines.append(f"{self.copies} files are copies of another. A draw counts each once.")
+            lines.append(f"Copies of another file, which a draw counts once: {self.copies:,}.")
         if self.conflicts:
             lines.append(
-                f"{len(self.conflicts)} files hold an image that has two labels, and are never "
-                f"drawn: {name_some(self.conflicts, 4)}."
+                f"Files whose image has two labels, which are never drawn: {len(self.conflicts):,} "
+                f"({name_some(self.conflicts, 4)})."
             )
         if self.leaks:
             lines.append(
-                f"{len(self.leaks)} files are copies of test images or share their group, and are "
-                f"never drawn: {name_some(self.leaks, 3)}."
+                "Copies of test images, or images of their groups, which are never drawn: "
+                f"{len(self.leaks):,} ({name_some(self.leaks, 3)})."
             )
         if self.unlabelled and self.classes:
-            lines.append(f"{self.unlabelled} images have no label, and are never scored.")
+            lines.append(f"Images with no label, which are never scored: {self.unlabelled:,}.")
         for wording, count in Counter(self.wording.values()).items():
             if count > 1:
                 alike = name_some(label for label, w in self.wording.items() if w == wording)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from featcache.encoder import places
 from featcache.encoder.image import ImageTower, pick_precision
 from featcache.encoder.names import ModelSpec, load_weights, resolve, untrained_image_tower
 from featcache.encoder.names import weights_sha256 as hash_weights
@@ -55,6 +56,8 @@ def load_model(
         logit_scale=float(model.logit_scale.exp()),
         logit_bias=0.0 if bias is None else float(bias),
     )
+    if spec.local:
+        places.remember(info.identity.weights_sha256, spec.location)
     visual, model.visual = model.visual, None
     return Model(info, head, TextTower(model, tokenizer, device), visual)
 
@@ -63,8 +66,9 @@ def load_recorded_model(
     recorded: EncoderInfo, owner: object, name: str | None, device: torch.device
 ) -> Model:
     """The model that a cache or a fitted file names, or the one at `name`, if it is the same."""
+    last_seen = places.recall(recorded.identity.weights_sha256) if recorded.local else None
     try:
-        spec = resolve(name or recorded.name, recorded.tuned_from)
+        spec = resolve(name or last_seen or recorded.name, recorded.tuned_from)
     except FeatcacheError:
         if name or not recorded.local:
             raise

@@ -40,6 +40,13 @@ class ModelSpec:
     tuned_from: str | None = None
 
     @property
+    def location(self) -> str:
+        """Of a local model: a name that `resolve` takes from any working folder."""
+        if self.pretrained:
+            return f"{self.open_clip_name}/{Path(self.pretrained).absolute()}"
+        return str(Path(self.open_clip_name.removeprefix("local-dir:")).absolute())
+
+    @property
     def activation(self) -> str:
         return "quick_gelu" if self.config.get("quick_gelu") else "gelu"
 

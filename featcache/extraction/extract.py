@@ -137,14 +137,10 @@ def extract(
         encoded, size, target = 0, expected_bytes(plan, tap_widths(spec, preprocessing)), None
     else:
         builder = Builder(target, plan, loaded, loader, precision, batch_size, workers, discard)
-        try:
-            builder.build(share)
-            whole = share is None or assembles_after_the_others(share, target)
-            if share and whole:
-                builder.build()
-        except KeyboardInterrupt:
-            say(f"Stopped. Finished work is in {builder.folder.path}; the same command resumes.")
-            raise
+        builder.build(share)
+        whole = share is None or assembles_after_the_others(share, target)
+        if share and whole:
+            builder.build()
         plan, encoded = builder.plan, builder.timing.rows
         say(f"Encoded {encoded:,} images" + (f" at {builder.timing.verdict()}" if encoded else "."))
         if share and not share.under_torchrun:

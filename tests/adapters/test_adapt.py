@@ -195,12 +195,20 @@ def test_another_cache_is_scored_by_label_on_its_own_classes(
     featcache.extract(hospital, tmp_path / "other.h5", model=vit)
     (run,) = adapt(cache, method="layer-ridge", shots=4, seeds=1, test=tmp_path / "other.h5").runs
     assert (run.accuracy, run.queries, run.test, scores[0].shape[1]) == (1, 11, "hospital", 2)
-    assert "1 images overlap the --test cache" in capsys.readouterr().err
+    assert "overlap the --test cache, and are never drawn: 1." in capsys.readouterr().err
     with pytest.raises(FeatcacheError, match="labels 'blue'"):
         adapt(tmp_path / "other.h5", test=cache)
     featcache.extract(hospital, tmp_path / "other.h5", model=tiny("vit", 1), overwrite=True)
     with pytest.raises(FeatcacheError, match="different encoders: weights"):
         adapt(cache, test=tmp_path / "other.h5")
+
+
+def test_zero_shot_runs_where_there_is_nothing_to_draw(cache, tmp_path):
+    only_test = labels_file(cache, tmp_path / "l.csv", lambda path, label, _: (path, label, "test"))
+    (run,) = adapt(cache, method="zero-shot", labels=only_test, output=tmp_path).runs
+    assert (run.shots, run.queries) == (0, 54)
+    with pytest.raises(FeatcacheError, match="can give only 0"):
+        adapt(cache, labels=only_test)
 
 
 def test_validation_labels_and_wrong_labels_are_counted(cache):

@@ -17,10 +17,7 @@ def test_images_get_the_probabilities_that_their_cache_gets(method, images, tiny
     model = tiny("resnet")
     featcache.extract(images, tmp_path / "c.h5", model=model, resize="pad")
     fit(tmp_path / "c.h5", tmp_path / "m.h5", method=method)
-    cached, direct = (
-        predict(tmp_path / "m.h5", source, model=str(model))
-        for source in (tmp_path / "c.h5", images)
-    )
+    cached, direct = (predict(tmp_path / "m.h5", source) for source in (tmp_path / "c.h5", images))
     assert cached.paths == direct.paths and np.allclose(
         cached.probabilities, direct.probabilities, atol=2e-3
     )

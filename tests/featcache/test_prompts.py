@@ -126,11 +126,14 @@ def test_prompts_are_added_with_no_images_and_outlive_a_new_extraction(own_image
     )
 
 
-def test_other_weights_are_refused_and_the_cache_stays_whole(own_cache, tiny, tmp_path):
+def test_other_weights_are_refused_and_the_cache_stays_whole(
+    own_cache, tiny, tmp_path, monkeypatch
+):
     (tmp_path / "t.txt").write_text("so {}.")
     before = own_cache.read_bytes()
     with pytest.raises(FeatcacheError, match=r"another encoder.*weights"):
         featcache.add_prompts(own_cache, tmp_path / "t.txt", model=str(tiny("vit", 1)))
+    monkeypatch.setenv("FEATCACHE_HOME", str(tmp_path / "another machine"))
     with pytest.raises(FeatcacheError, match="Say where it is, with --model"):
         featcache.add_prompts(own_cache, tmp_path / "t.txt")
     assert own_cache.read_bytes() == before
