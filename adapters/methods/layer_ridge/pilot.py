@@ -13,6 +13,8 @@ from adapters.methods.layer_ridge.solvers import equal_sized_groups, left_out_re
 PILOT_IMAGES = 800
 FEWEST_PILOT_SHOTS = 8
 RIDGES = (0.1, 0.3, 1.0, 3.0)
+# In nats. A larger ridge must earn its place, or it is picked by chance on hard, clean tasks.
+EVIDENCE_PER_RIDGE_STEP = 0.7
 EVIDENCE_STEPS = 10
 # Band weights move half way, in logarithm, from their start at this many images beyond one a class.
 HALF_TRUST_IMAGES = 30
@@ -88,7 +90,8 @@ class Pilot:
             logits = self._targets - left_out_residuals(inverse, duals, iter(members))
             rates = NOISE_RATES if robust else TRUSTING_RATES
             fitted = LabelModel.of(logits[self._known].float(), self.labels[self._known], rates)
-            candidates.append((fitted.log_likelihood, ridge, weights))
+            evidence = fitted.log_likelihood - EVIDENCE_PER_RIDGE_STEP * len(candidates)
+            candidates.append((evidence, ridge, weights))
         return max(candidates, key=lambda candidate: candidate[0])[1:]
 
     def _prior_weights(self, inverse: Tensor, start: Tensor) -> Tensor:
