@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.linalg import multi_dot
 from torch.nn.functional import layer_norm, normalize, relu
 
 from adapters.episodes.task import Task, class_means
@@ -57,9 +58,9 @@ class ScanNetwork(Residuals):
             texts = texts + (relu(self.texts @ into_hidden) @ into_styles).softmax(-1) @ bank
         if self.attention:
             query, key, value, output = self.attention
-            # Grouped so that only the few texts, never the many keys, meet a width x width matrix.
-            shares = (texts @ query @ key / math.sqrt(len(key)) @ self.keys.T).softmax(-1)
-            attended = shares @ self.keys @ value @ output
+            # multi_dot finds the cheap order, which differs between ten classes and a thousand.
+            scores = multi_dot([texts.flatten(0, 1) / math.sqrt(KEY_WIDTH), query, key, self.keys.T])
+            attended = (scores.softmax(1) @ self.keys @ value @ output).view_as(texts)
             texts = attended if self._literal else texts + attended
         return texts
 

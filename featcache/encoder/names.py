@@ -194,7 +194,7 @@ def _cause(error: BaseException, logged: list[str]) -> str:
     if any(isinstance(e, GatedRepoError) for e in chain) or 403 in statuses:
         return f"it is gated or blocked. Accept its terms and run `hf auth login`. {LOCAL_ADVICE}"
     if {401, 404} & set(statuses):
-        return f"the hub has no open_clip model of that name. Check the spelling. {LOCAL_ADVICE}"
+        return f"the hub lacks it, or one of its files. Check the spelling. {LOCAL_ADVICE}"
     if any(isinstance(e, LocalEntryNotFoundError | ConnectionError) for e in chain):
         return f"it is not downloaded yet, and the network cannot be reached. {LOCAL_ADVICE}"
     return " ".join(" ".join([*logged[:1], str(error)]).split())[:400]
