@@ -47,11 +47,13 @@ class Bench:
 
     @cached_property
     def peak(self) -> float:
-        """FLOP/s of the best of ten large products."""
+        """FLOP/s of the best of twenty large products; on a CPU, by torch's or NumPy's library."""
         size = 2048 if self.device.type == "cpu" else 8192
         square, out = (torch.randn(size, size, device=self.device) for _ in range(2))
-        times = [self.seconds(lambda: torch.mm(square, square, out=out)) for _ in range(10)]
-        return 2 * size**3 / min(times)
+        products = [lambda: torch.mm(square, square, out=out)]
+        if self.device.type == "cpu":
+            products.append(lambda: np.matmul(square.numpy(), square.numpy(), out=out.numpy()))
+        return 2 * size**3 / min(self.seconds(product) for product in products for _ in range(20))
 
     @cached_property
     def images(self) -> Path:

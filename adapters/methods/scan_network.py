@@ -59,7 +59,9 @@ class ScanNetwork(Residuals):
         if self.attention:
             query, key, value, output = self.attention
             # multi_dot finds the cheap order, which differs between ten classes and a thousand.
-            scores = multi_dot([texts.flatten(0, 1) / math.sqrt(KEY_WIDTH), query, key, self.keys.T])
+            scores = multi_dot(
+                [texts.flatten(0, 1) / math.sqrt(KEY_WIDTH), query, key, self.keys.T]
+            )
             attended = (scores.softmax(1) @ self.keys @ value @ output).view_as(texts)
             texts = attended if self._literal else texts + attended
         return texts

@@ -65,9 +65,11 @@ def confusion_matrices(methods: Mapping[str, MethodEvidence], labels: Sequence[s
         worst = np.argsort(-mistakes, axis=None, kind="stable")[: 4 * len(labels)]
         in_pairs = np.column_stack(np.unravel_index(worst, mistakes.shape)).ravel().tolist()
         shown = list(dict.fromkeys(in_pairs))[:MOST_CLASSES_IN_A_MATRIX]
-    side = max(2.2, 0.24 * len(shown))
-    figure, cells = panels(len(methods), side, side + 0.9, 2 if len(shown) > 6 else 4)
     names = [short(labels[at]) for at in shown]
+    side, for_names = max(2.2, 0.26 * len(shown)), 0.04 * max(map(len, names))
+    figure, cells = panels(
+        len(methods), side + for_names / 2, side + for_names + 0.5, 2 if len(shown) > 6 else 4
+    )
     for axes, (name, share) in zip(cells, shares.items(), strict=True):
         share = 100 * share[np.ix_(shown, shown)]
         axes.imshow(share, cmap="Blues", vmin=0, vmax=100)

@@ -102,3 +102,21 @@ def test_tpt_averages_the_surest_views():
     probabilities = torch.tensor([[0.9, 0.1], [0.5, 0.5], [0.2, 0.8], [0.6, 0.4]])
     expected = -(0.55 * np.log(0.55) + 0.45 * np.log(0.45))
     assert confident_entropy(probabilities.log(), 0.5) == pytest.approx(expected, abs=1e-6)
+
+
+def test_tpt_takes_one_adamw_step_for_each_image_and_then_starts_afresh(vit):
+    data, tower = SyntheticSet(3, width=24), tower_of(vit)
+    task = replace(data.task([1] * 3, LIVE["tpt"].needs), text_tower=tower)
+    query, _ = data.images([1] * 3, views=19)
+    prompts, start = (
+        ContextPrompts(tower, task.prompts.wordings, 4),
+        vectors_of(tower, "a photo of a"),
+    )
+    found = LIVE["tpt"]().fit(task).logits(query)
+    for clean, views, logits in zip(query.unit(), query.views(), found, strict=True):
+        words = start.clone().requires_grad_()
+        scores = 100 * torch.cat([clean[None], normalize(views, dim=1)]) @ prompts(words).T
+        confident_entropy(scores, 0.1).backward()
+        torch.optim.AdamW([words], 5e-3).step()
+        assert torch.allclose(logits, 100 * prompts(words) @ clean, atol=1e-3)
+        assert not torch.allclose(logits, scores[0], atol=1e-2)
