@@ -14,7 +14,7 @@ from featcache.encoder.names import resolve
 from featcache.extraction import extract as extract_module
 from featcache.pixels.rules import PixelRules
 
-ROUNDS = 3
+ROUNDS = 5
 # Of the stock float32 model, for one image.
 GIGAFLOPS = {"RN50": 12.2, "ViT-B-32": 8.8}
 

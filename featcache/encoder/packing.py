@@ -69,29 +69,36 @@ class _Bottleneck(nn.Module):
 
 
 class _Linear:
-    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, scale: Any = None) -> None:
+        """`scale` is a LayerScale that follows the layer, and is folded into it."""
+        if (gain := getattr(scale, "gamma", None)) is not None:
+            weight, bias = weight * gain[:, None], bias * gain
         self._arguments = _onednn._reorder_linear_weight(weight, 512), bias
 
-    def __call__(self, tokens: Tensor) -> Tensor:
-        return _onednn._linear_pointwise(tokens, *self._arguments, "none", [], "")
+    def __call__(self, tokens: Tensor, activation: str = "none") -> Tensor:
+        return _onednn._linear_pointwise(tokens, *self._arguments, activation, [], "")
+
+    def add(self, tokens: Tensor, onto: Tensor) -> Tensor:
+        return _onednn._linear_pointwise.binary(tokens, onto, *self._arguments, "add")
 
 
 class _AttentionBlock(nn.Module):
     def __init__(self, block: Any) -> None:
         super().__init__()
         attention, mlp = block.attn, block.mlp
-        self._heads, self._activation = attention.num_heads, mlp.gelu
-        self._norms, self._scales = (block.ln_1, block.ln_2), (block.ls_1, block.ls_2)
+        self._heads, self._norms = attention.num_heads, (block.ln_1, block.ln_2)
+        is_silu = isinstance(mlp.gelu, nn.SiLU)
+        self._fused, self._activation = ("swish", nn.Identity()) if is_silu else ("none", mlp.gelu)
         self._into_attention = _Linear(attention.in_proj_weight, attention.in_proj_bias)
-        self._out_of_attention, self._widen, self._narrow = (
-            _Linear(layer.weight, layer.bias)
-            for layer in (attention.out_proj, mlp.c_fc, mlp.c_proj)
+        self._out_of_attention = _Linear(
+            attention.out_proj.weight, attention.out_proj.bias, block.ls_1
         )
+        self._widen = _Linear(mlp.c_fc.weight, mlp.c_fc.bias)
+        self._narrow = _Linear(mlp.c_proj.weight, mlp.c_proj.bias, block.ls_2)
 
     def forward(self, tokens: Tensor, attn_mask: None = None) -> Tensor:
         parts = self._into_attention(self._norms[0](tokens)).unflatten(2, (3, self._heads, -1))
         attended = scaled_dot_product_attention(*parts.permute(2, 0, 3, 1, 4))
-        update = self._out_of_attention(attended.transpose(1, 2).flatten(2))
-        tokens = self._scales[0](update).add_(tokens)
-        update = self._narrow(self._activation(self._widen(self._norms[1](tokens))))
-        return self._scales[1](update).add_(tokens)
+        tokens = self._out_of_attention.add(attended.transpose(1, 2).flatten(2), tokens)
+        wide = self._activation(self._widen(self._norms[1](tokens), self._fused))
+        return self._narrow.add(wide, tokens)
