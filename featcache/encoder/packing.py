@@ -88,7 +88,8 @@ class _AttentionBlock(nn.Module):
         attention, mlp = block.attn, block.mlp
         self._heads, self._norms = attention.num_heads, (block.ln_1, block.ln_2)
         is_silu = isinstance(mlp.gelu, nn.SiLU)
-        self._fused, self._activation = ("swish", nn.Identity()) if is_silu else ("none", mlp.gelu)
+        self._fused = "swish" if is_silu else "none"
+        self._activation: nn.Module = nn.Identity() if is_silu else mlp.gelu
         self._into_attention = _Linear(attention.in_proj_weight, attention.in_proj_bias)
         self._out_of_attention = _Linear(
             attention.out_proj.weight, attention.out_proj.bias, block.ls_1

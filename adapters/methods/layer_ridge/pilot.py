@@ -79,7 +79,7 @@ class Pilot:
         """The ridge whose leave-one-out logits make the labels likeliest, and its prior's weights."""
         kernel = torch.tensordot(band_weights, self.kernels, 1) + 1
         members = list(equal_sized_groups(self._folds, PILOT_IMAGES))
-        candidates = []
+        candidates: list[tuple[float, float, Tensor]] = []
         for ridge in ridges:
             inverse = _inverse(kernel + torch.diag(ridge / self.balance))
             start = kernel.new_tensor(STARTING_PRIOR_WEIGHTS)
