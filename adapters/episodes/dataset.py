@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from adapters.episodes.corrections import corrected_images
-from adapters.episodes.draws import Episode
+from adapters.episodes.draws import NO_ROWS, Episode
 from adapters.episodes.features import CacheReader, Features
 from adapters.episodes.task import Head, Prompts, Sentences, Task, Validation
 from adapters.methods.base import Adapter, Needs
@@ -43,7 +43,7 @@ class Dataset:
         self.images = replace(images, label=self._renumber[images.label])
         self.classes = [self.info.classes[at] for at in kept]
         self.labels = [name.label for name in self.classes]
-        self._reader = CacheReader(cache, np.empty(0, np.int64))
+        self._reader = CacheReader(cache, NO_ROWS)
 
     def require_classes(self) -> None:
         if len(self.classes) < 2:

@@ -7,6 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from adapters.episodes.draws import NO_ROWS
 from adapters.episodes.features import CacheReader, Features
 from adapters.fitted.model_file import SavedModel, load_model
 from adapters.methods.registry import MethodArgument
@@ -106,7 +107,7 @@ def _from_cache(
             saved.adapter.text_tower = load_recorded_model(
                 encoder, fitted, model, saved.device
             ).text
-        reader, rows = CacheReader(cache, np.empty(0, np.int64)), np.arange(len(cache.images))
+        reader, rows = CacheReader(cache, NO_ROWS), np.arange(len(cache.images))
         features = Features(reader, rows, cache.taps, saved.device, views)
         scores = [saved.probabilities(block) for _, block in features.blocks()]
         return list(cache.images.path), np.concatenate(scores), cache.skipped

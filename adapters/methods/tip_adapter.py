@@ -37,9 +37,9 @@ class KeyCache(Adapter):
     def logits(self, features: Features) -> Tensor:
         return self._score(features.unit())
 
-    def _start(self, task: Task, text: Tensor, values: Tensor | float = 1.0) -> None:
+    def _start(self, task: Task, text: Tensor) -> None:
         self.text_, self.keys_, self.labels_ = text, support_keys(task), task.labels
-        self.values_ = task.balance * values
+        self.values_ = task.balance
         self.alpha_, self.beta_ = self.alpha, self.beta
 
     def _affinity(self, queries: Tensor) -> Tensor:
@@ -84,8 +84,9 @@ class TipAdapter(KeyCache):
         return self
 
     def _start_cache(self, task: Task) -> None:
-        values = confidence_weights(support_keys(task), task) if self.reweighting else 1.0
-        self._start(task, task.prompts.classifier(), values)
+        self._start(task, task.prompts.classifier())
+        if self.reweighting:
+            self.values_ = task.balance * confidence_weights(self.keys_, task)
 
 
 @dataclass(kw_only=True, eq=False)

@@ -114,12 +114,7 @@ def _score(batch: list[Fitted], classes: int, target: Target) -> list[tuple[Fitt
     return finished
 
 
-def _bytes(state: dict[str, object]) -> int:
-    return sum(
-        value.nbytes
-        if isinstance(value, Tensor)
-        else _bytes(value)
-        if isinstance(value, dict)
-        else 0
-        for value in state.values()
-    )
+def _bytes(value: object) -> int:
+    if isinstance(value, dict):
+        return sum(map(_bytes, value.values()))
+    return value.nbytes if isinstance(value, Tensor) else 0

@@ -29,7 +29,8 @@ def outside_target(source: Dataset, other: Dataset) -> Target:
             f"{ours.path} and {theirs.path} have different encoders: {differences}."
         )
     other.require_classes()
-    if unknown := [label for label in other.labels if label not in set(source.labels)]:
+    column_of = {label: at for at, label in enumerate(source.labels)}
+    if unknown := [label for label in other.labels if label not in column_of]:
         raise FeatcacheError(
             f"{theirs.path} has the labels {name_some(unknown)}, which {ours.path} lacks; it has "
             f"{name_some(source.labels, 10)}. Classes are matched by label."
@@ -41,4 +42,4 @@ def outside_target(source: Dataset, other: Dataset) -> Target:
         raise FeatcacheError(f"{theirs.path} has no test image of {names}.")
     if len(other.labels) < len(source.labels):
         say(f"Scoring on the {len(other.labels)} of {len(source.labels)} classes in {theirs.path}.")
-    return Target(other, rows, [source.labels.index(label) for label in other.labels])
+    return Target(other, rows, [column_of[label] for label in other.labels])

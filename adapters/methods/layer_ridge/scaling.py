@@ -36,12 +36,12 @@ class Scaling:
     @classmethod
     def of(cls, support: Features, balance: Tensor) -> "Scaling":
         mean, gain, shares = {}, {}, balance / balance.sum()
-        blocks = list(support.blocks())
+        _, first_block = next(support.blocks())
         for tap in support.taps:
             # About the first image, since early layers vary too little for float32 about zero.
-            origin = blocks[0][1].unit(tap)[0].clone()
+            origin = first_block.unit(tap)[0].clone()
             first, second = torch.zeros_like(origin), torch.zeros_like(origin)
-            for rows, block in blocks if len(blocks) == 1 else support.blocks():
+            for rows, block in support.blocks():
                 offsets = block.unit(tap) - origin
                 first += shares[rows] @ offsets
                 second += shares[rows] @ offsets.square()
