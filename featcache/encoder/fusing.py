@@ -4,8 +4,7 @@ from typing import Any
 
 from open_clip.modified_resnet import Bottleneck, ModifiedResNet
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock
-from torch import Tensor, cat, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch import Tensor, cat, einsum, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 QUICK_GELU_SLOPE = 1.702
@@ -39,18 +38,25 @@ def _quick_gelu_as_silu(mlp: Any) -> None:
 
 
 class _OneQueryPool(nn.Module):
-    """CLIP's attention pool keeps one token's output, so only that token's query is computed."""
+    """CLIP's attention pool keeps one token's output, so no token needs a key or a value.
+
+    The query goes back through the keys' matrix, whose bias shifts all scores alike, and each head
+    averages the tokens before it meets the values' matrix.
+    """
 
     def __init__(self, pool: Any) -> None:
         super().__init__()
         self.pool = pool
 
     def forward(self, maps: Tensor) -> Tensor:
-        pool = self.pool
-        tokens = maps.flatten(2).transpose(1, 2)
+        pool, heads = self.pool, self.pool.num_heads
+        tokens = maps.flatten(2).transpose(1, 2).float()
         tokens = cat([tokens.mean(1, keepdim=True), tokens], 1) + pool.positional_embedding
-        query, keys, values = (
-            part.unflatten(2, (pool.num_heads, -1)).transpose(1, 2)
-            for part in (pool.q_proj(tokens[:, :1]), pool.k_proj(tokens), pool.v_proj(tokens))
+        keys, values = (
+            part.weight.unflatten(0, (heads, -1)) for part in (pool.k_proj, pool.v_proj)
         )
-        return pool.c_proj(scaled_dot_product_attention(query, keys, values).flatten(1))
+        # b: images, t: tokens, w: the tokens' width, h: heads, d: a head's width
+        query = pool.q_proj(tokens[:, 0]).unflatten(1, (heads, -1)) * keys.shape[1] ** -0.5
+        scores = einsum("bhw,btw->bht", einsum("bhd,hdw->bhw", query, keys), tokens)
+        attended = einsum("bhw,hdw->bhd", scores.softmax(2) @ tokens, values)
+        return pool.c_proj(attended.flatten(1) + pool.v_proj.bias)

@@ -1,5 +1,6 @@
 """The image tower on its device: uint8 pictures in, every tap out as float16."""
 
+import math
 import platform
 from collections.abc import Callable
 from importlib.metadata import version
@@ -7,20 +8,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from open_clip.transformer import VisionTransformer
 from torch import Tensor
 
 from featcache.console import say
 from featcache.encoder.fusing import fuse
-from featcache.encoder.packing import can_pack, pack
+from featcache.encoder.kernels import has_kernels
+from featcache.encoder.packing import pack
 from featcache.encoder.towers import tapped_forward
 from featcache.errors import FeatcacheError
 from featcache.pixels.rules import Preprocessing
 from featcache.store.header import Provenance
 
 PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+BATCH_SIZES = {"mps": 32, "cuda": 256}
 # A CPU is fastest while a batch's activations stay in its cache.
-BATCH_SIZES = {"cpu": 8, "mps": 32, "cuda": 256}
-CPU_TOKENS_PER_BATCH = 1600
+CPU_IMAGES_PER_THREAD, CPU_TOKENS_PER_THREAD, LARGEST_CPU_BATCH = 2, 400, 32
 IMAGES_COMPARED = 8
 LIBRARIES = ("featcache", "torch", "open_clip_torch", "timm", "pillow", "pydicom", "h5py")
 
@@ -34,10 +37,12 @@ def pick_precision(name: str | None, device: torch.device) -> str:
 
 
 def _usual_batch_size(tower: Any, device: torch.device) -> int:
-    """A ViT with few patches needs more images to fill a matrix product."""
-    if device.type == "cpu" and (grid := getattr(tower, "grid_size", None)):
-        return min(max(CPU_TOKENS_PER_BATCH // (grid[0] * grid[1]), BATCH_SIZES["cpu"]), 32)
-    return BATCH_SIZES[device.type]
+    if device.type != "cpu":
+        return BATCH_SIZES[device.type]
+    images = CPU_IMAGES_PER_THREAD
+    if isinstance(tower, VisionTransformer):  # few patches need more images to fill a product
+        images = max(images, CPU_TOKENS_PER_THREAD // math.prod(tower.grid_size))
+    return min(images * torch.get_num_threads(), LARGEST_CPU_BATCH)
 
 
 class ImageTower:
@@ -56,8 +61,7 @@ class ImageTower:
             torch.cuda.set_device(device)
         fuse(tower)
         self._tower = tower.to(device, memory_format=torch.channels_last)
-        if can_pack(device, precision):
-            pack(tower)
+        self._prepared = self._packed = False
         self._mean, self._std = (
             255 * torch.tensor(values, device=device)[:, None, None]
             for values in (preprocessing.mean, preprocessing.std)
@@ -100,8 +104,8 @@ class ImageTower:
         """The same for pictures on the device. Halves the batch size while memory runs out."""
         while True:
             try:
-                if self.precision != "float32" and self._lowest_cosine is None:
-                    self._compare_with_float32(pictures[: min(IMAGES_COMPARED, self.batch_size)])
+                if not self._prepared:
+                    self._prepare(pictures[: min(IMAGES_COMPARED, self.batch_size)])
                 batches = [
                     self._taps(batch, self.precision) for batch in pictures.split(self.batch_size)
                 ]
@@ -116,17 +120,25 @@ class ImageTower:
 
     def _taps(self, pictures: Tensor, precision: str) -> list[Tensor]:
         pixels = (pictures.permute(0, 3, 1, 2) - self._mean).div_(self._std)
-        reduced = precision != "float32"
+        reduced = precision != "float32" and not self._packed
         with torch.autocast(self.device.type, PRECISIONS[precision] if reduced else None, reduced):
             return list(tapped_forward(self._tower, pixels).values())
 
-    def _compare_with_float32(self, pictures: Tensor) -> None:
-        pairs = zip(
-            self._taps(pictures, self.precision), self._taps(pictures, "float32"), strict=True
-        )
+    def _prepare(self, sample: Tensor) -> None:
+        """Packing comes this late since it gives up the float32 weights that a comparison needs."""
+        exact = [] if self.precision == "float32" else self._taps(sample, "float32")
+        if has_kernels(self.device, PRECISIONS[self.precision]):
+            pack(self._tower, PRECISIONS[self.precision])
+            self._packed = True
+        if exact:
+            self._compare(self._taps(sample, self.precision), exact)
+        self._prepared = True
+
+    def _compare(self, reduced: list[Tensor], exact: list[Tensor]) -> None:
+        pairs = zip(reduced, exact, strict=True)
         lowest = torch.stack([torch.cosine_similarity(a, b).min() for a, b in pairs]).min()
         self._lowest_cosine = round(float(lowest.nan_to_num(0)), 6)
         say(
-            f"{self.precision} against float32 on the first {len(pictures)} images: "
+            f"{self.precision} against float32 on the first {len(exact[0])} images: "
             f"the lowest cosine over all layers is {self._lowest_cosine:.6f}."
         )

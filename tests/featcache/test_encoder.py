@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import featcache
 from featcache import Cache, FeatcacheError
 from featcache.encoder import image, names
+from featcache.encoder.kernels import has_kernels
 from featcache.encoder.model import load_model
 from featcache.pixels.rules import PixelRules
 from tests.support.caches import assert_same_rows, contents, lowest_cosine
@@ -60,7 +61,7 @@ def test_embeddings_equal_open_clips_own(kind, batch_size, tiny, mixed, tmp_path
 
 @pytest.mark.parametrize("kind", ["vit", "resnet"])
 def test_so_do_they_where_the_x86_kernels_are_absent(kind, tiny, mixed, tmp_path, monkeypatch):
-    monkeypatch.setattr(image, "can_pack", lambda *_: False)
+    monkeypatch.setattr(image, "has_kernels", lambda *_: False)
     featcache.extract(mixed, tmp_path / "c.h5", model=tiny(kind), device="cpu")
     assert_equals_open_clip(tmp_path / "c.h5", mixed, f"local-dir:{tiny(kind)}")
 
@@ -73,7 +74,7 @@ def test_openai_weights_run_with_quick_gelu(architecture, mixed, tmp_path):
     )
 
 
-@pytest.mark.parametrize("kind", ["vit", "biomed", "siglip"])
+@pytest.mark.parametrize("kind", ["vit", "averaged", "biomed", "siglip"])
 def test_every_block_of_a_transformer_is_stored_raw(kind, tiny, mixed, tmp_path):
     featcache.extract(mixed, tmp_path / "c.h5", model=tiny(kind), device="cpu")
     with Cache(tmp_path / "c.h5") as cache:
@@ -195,11 +196,44 @@ def test_a_hub_failure_says_which_and_how_to_work_offline(kind, status, says, mo
         names.resolve("hf-hub:some/model")
 
 
-def test_a_reduced_precision_stores_how_far_it_strays(vit, mixed, tmp_path):
-    featcache.extract(mixed, tmp_path / "c.h5", model=vit, precision="bfloat16", device="cpu")
+@pytest.mark.parametrize("kernels", [True, False], ids=["as it comes", "under autocast"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_reduced_precision_stores_how_far_it_strays(
+    kind, kernels, tiny, mixed, tmp_path, monkeypatch
+):
+    if not kernels:
+        monkeypatch.setattr(image, "has_kernels", lambda *_: False)
+    for precision in ("float32", "bfloat16"):
+        options = {"model": tiny(kind), "precision": precision, "device": "cpu", "batch_size": 8}
+        featcache.extract(mixed, tmp_path / precision, **options)
+    with Cache(tmp_path / "float32") as exact, Cache(tmp_path / "bfloat16") as reduced:
+        (run,) = reduced.header.provenance
+        lowest = min(lowest_cosine(exact.features(t), reduced.features(t)) for t in exact.taps)
+    assert run.precision == "bfloat16"
+    assert 0.99 < lowest < 1 - 1e-7
+    assert run.lowest_cosine_to_float32 == pytest.approx(
+        lowest, rel=0, abs=0.1 * (1 - lowest) + 1e-6
+    )
+
+
+def test_a_resnet_in_bfloat16_stays_close_on_smooth_pictures(tmp_path):
+    if not has_kernels(torch.device("cpu"), torch.bfloat16):
+        pytest.skip("no bfloat16 kernels")
+    for at in range(4):  # small and faint, as satellite tiles are
+        tile = np.random.default_rng(at).integers(60, 80, (16, 16, 3), np.uint8)
+        Image.fromarray(tile).save(tmp_path / f"{at}.png")
+    options = {"model": "RN50/openai", "precision": "bfloat16", "device": "cpu", "batch_size": 4}
+    featcache.extract(tmp_path, tmp_path / "c.h5", **options)
     (run,) = featcache.info(tmp_path / "c.h5")["provenance"]
-    assert run["precision"] == "bfloat16"
-    assert 0.99 < run["lowest_cosine_to_float32"] < 1
+    assert run["lowest_cosine_to_float32"] > 0.998
+
+
+@pytest.mark.parametrize(("kind", "batch"), [("resnet", 4), ("vit", 32)])
+def test_a_cpu_takes_few_maps_or_many_tokens_at_once(kind, batch, tiny, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    spec = names.resolve(str(tiny(kind)))
+    model = load_model(spec, spec.preprocessing(None), PixelRules(), torch.device("cpu"))
+    assert model.image_tower().batch_size == batch
 
 
 def test_the_batch_shrinks_when_memory_runs_out(vit, mixed, tmp_path, monkeypatch):

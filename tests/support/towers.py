@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 SIZE = 32
 CLIP_TEXT = {"context_length": 32, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2}
 TIMM_VIT = {"img_size": SIZE, "patch_size": 8, "embed_dim": 24, "depth": 3, "num_heads": 2}
-KINDS = ("vit", "scaled", "resnet", "biomed", "siglip", "convnext")
+KINDS = ("vit", "scaled", "averaged", "resnet", "biomed", "siglip", "convnext")
 
 
 def _configuration(kind, folder):
@@ -21,6 +21,9 @@ def _configuration(kind, folder):
         return {"quick_gelu": True, "vision_cfg": vision, "text_cfg": CLIP_TEXT}
     if kind == "scaled":  # plain GELU, and a LayerScale
         vision = {"layers": 2, "width": 24, "head_width": 12, "patch_size": 8, "ls_init_value": 0.5}
+        return {"vision_cfg": vision, "text_cfg": CLIP_TEXT}
+    if kind == "averaged":  # the embedding reads every patch, and the patches leave a margin
+        vision = {"layers": 2, "width": 24, "head_width": 12, "patch_size": 7, "pool_type": "avg"}
         return {"vision_cfg": vision, "text_cfg": CLIP_TEXT}
     if kind == "resnet":
         vision = {"layers": [1, 2, 1, 1], "width": 8, "head_width": 32}
