@@ -24,10 +24,14 @@ class Census:
     leaks: list[str]
     skipped: list[Skipped]
 
-    def findings(self) -> list[str]:
+    def losses(self) -> list[str]:
         lines = [f"Skipped {file.path}: {file.reason}" for file in self.skipped[:20]]
         if len(self.skipped) > 20:
             lines.append(f"Skipped {len(self.skipped) - 20} more; `info --json` names them all.")
+        return lines
+
+    def findings(self) -> list[str]:
+        lines = self.losses()
         if self.copies:
             lines.append(f"Copies of another file, which a draw counts once: {self.copies:,}.")
         if self.conflicts:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from featcache.catalogue.overlap import drawable_rows
-from featcache.catalogue.table import SPLITS, UNLABELLED, ImageTable, Skipped, member
+from featcache.catalogue.table import SPLITS, UNLABELLED, ImageTable, Skipped, member, scored_split
 from featcache.console import progress
 from featcache.errors import FeatcacheError, UnreadableImageError, name_some
 from featcache.pixels.decode import read_image_bytes
@@ -33,6 +33,10 @@ class Catalogue:
     skipped: list[Skipped]
     listed: int
 
+    @property
+    def test_split(self) -> str | None:
+        return self.images.test_split
+
     def without(self, reasons: Mapping[str, str]) -> "Catalogue":
         """Move the images with those hashes to the skipped files."""
         if not reasons:
@@ -42,11 +46,14 @@ class Catalogue:
         newly = [Skipped(p, reasons[h]) for p, h in zip(gone.path, gone.sha256, strict=True)]
         return replace(self, images=self.images.take(~failed), skipped=sorted(self.skipped + newly))
 
+    def can_lose(self, more: int) -> bool:
+        return len(self.skipped) + more <= MOST_SKIPPED * self.listed
+
     def check_losses(self) -> None:
         """A few bad files are normal. Many, or a whole class, would change the task."""
         present = set(self.images.label.tolist())
         emptied = [label for at, label in enumerate(self.labels) if at not in present]
-        if len(self.skipped) > MOST_SKIPPED * self.listed:
+        if not self.can_lose(0):
             loss = f"{len(self.skipped)} of {self.listed} files cannot be used, over a tenth"
         elif emptied:
             loss = f"no image of the class {name_some(emptied)} can be used"
@@ -62,21 +69,63 @@ class Catalogue:
     def keep_per_class(self, count: int, usable: Callable[[str, str], bool]) -> "Catalogue":
         """Keep the first `count` drawable training images of each class, in order of hash."""
         images = self.images
-        keep, kept = ~images.training, Counter[int]()
-        for row in drawable_rows(images):
-            label = int(images.label[row])
-            if kept[label] < count:
+        keep, drawable = ~images.training, drawable_rows(images)
+
+        def keep_first(label: int) -> None:
+            kept = 0
+            for row in drawable[images.label[drawable] == label]:
+                if kept == count:
+                    return
                 # An unreadable file stays in, to be reported, but does not use up the class's count.
                 keep[row] = True
-                kept[label] += usable(images.path[row], images.sha256[row])
+                kept += usable(images.path[row], images.sha256[row])
+
+        with ThreadPoolExecutor(HASHING_THREADS) as threads:
+            list(threads.map(keep_first, range(len(self.labels))))
         return replace(self, images=images.take(keep), listed=self.listed - int((~keep).sum()))
+
+    def share(self, owns: Callable[[str], bool]) -> "Share":
+        images = self.images.take(np.fromiter(map(owns, self.images.path), bool))
+        skipped = [file for file in self.skipped if owns(file.path)]
+        return Share(self.root, self.labels, images, skipped, self.listed, self.test_split)
+
+
+@dataclass(frozen=True)
+class Share(Catalogue):
+    """A shard's files. They may lack a split or a class, so the run that assembles judges losses."""
+
+    test_split_of_all: str | None
+
+    @property
+    def test_split(self) -> str | None:
+        return self.test_split_of_all
+
+    def can_lose(self, more: int) -> bool:
+        return True
+
+    def check_losses(self) -> None:
+        pass
 
 
 def scan(listing: Listing) -> Catalogue:
+    images, skipped = _tabulate(listing, listing.entries)
+    catalogue = Catalogue(listing.root, listing.labels, images, skipped, len(listing.entries))
+    catalogue.check_losses()
+    return catalogue
+
+
+def scan_share(listing: Listing, owns: Callable[[str], bool]) -> Share:
+    """Opens no file that it does not own."""
+    images, skipped = _tabulate(listing, [entry for entry in listing.entries if owns(entry.path)])
+    test_split = scored_split({entry.split for entry in listing.entries if entry.label})
+    return Share(listing.root, listing.labels, images, skipped, len(listing.entries), test_split)
+
+
+def _tabulate(listing: Listing, entries: list[Entry]) -> tuple[ImageTable, list[Skipped]]:
     index = {label: at for at, label in enumerate(listing.labels)}
     rows, skipped = [], []
-    with progress("Hashing", len(listing.entries), "files") as advance:
-        for entry, found in zip(listing.entries, _identify_all(listing), strict=True):
+    with progress("Hashing", len(entries), "files") as advance:
+        for entry, found in zip(entries, _identify_all(listing.root, entries), strict=True):
             if isinstance(found, UnreadableImageError):
                 skipped.append(Skipped(entry.path, str(found)))
             else:
@@ -90,17 +139,16 @@ def scan(listing: Listing) -> Catalogue:
     path, sha256s, labels, split, group = (
         np.array([row[at] for row in rows], dtype=object) for at in range(5)
     )
-    images = ImageTable(path, sha256s, labels.astype(np.int64), split, group)
-    catalogue = Catalogue(listing.root, listing.labels, images, skipped, len(listing.entries))
-    catalogue.check_losses()
-    return catalogue
+    return ImageTable(path, sha256s, labels.astype(np.int64), split, group), skipped
 
 
-def _identify_all(listing: Listing) -> Iterator[tuple[str, str] | UnreadableImageError]:
+def _identify_all(
+    root: Path, listed: list[Entry]
+) -> Iterator[tuple[str, str] | UnreadableImageError]:
     def identify(entries: list[Entry]) -> list[tuple[str, str] | UnreadableImageError]:
-        return [_identify(listing.root / entry.path) for entry in entries]
+        return [_identify(root / entry.path) for entry in entries]
 
-    entries = iter(listing.entries)
+    entries = iter(listed)
     with ThreadPoolExecutor(HASHING_THREADS) as threads:
         # A round at a time, so that Ctrl-C does not wait for the whole data set.
         while jobs := [

@@ -41,12 +41,15 @@ class ImageTable:
 
     @property
     def test_split(self) -> str | None:
-        """The split that is scored: `test`, or `val` where no test image has a label."""
-        labelled_splits = set(self.split[self.labelled])
-        return next((name for name in ("test", "val") if name in labelled_splits), None)
+        return scored_split(set(self.split[self.labelled]))
 
     def in_split(self, split: str | None) -> np.ndarray:
         return np.asarray(self.split == split)
+
+
+def scored_split(labelled_splits: set[str]) -> str | None:
+    """`test`, or `val` where no test image has a label."""
+    return next((name for name in ("test", "val") if name in labelled_splits), None)
 
 
 def member(values: np.ndarray, of: np.ndarray | set[str]) -> np.ndarray:

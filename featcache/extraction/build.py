@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from featcache.catalogue.scan import MOST_SKIPPED
+from featcache.catalogue.scan import Share
 from featcache.console import progress, say
 from featcache.encoder.image import ImageTower
 from featcache.encoder.model import Model
 from featcache.errors import FeatcacheError
 from featcache.extraction.inventory import Inventory
 from featcache.extraction.plan import Plan
-from featcache.extraction.shards import Shard
 from featcache.extraction.stream import Job, Timing, encode_jobs
 from featcache.pixels.loader import PixelLoader
 from featcache.prompts.embed import embed_sets
@@ -33,7 +32,6 @@ class Builder:
     """`discard` is the stamp of a file that --overwrite may replace unread."""
 
     output: Path
-    plan: Plan
     model: Model
     loader: PixelLoader
     precision: str
@@ -50,33 +48,33 @@ class Builder:
     def _tower(self) -> ImageTower:
         return self.model.image_tower(self.precision, self.batch_size)
 
-    def build(self, shard: Shard | None = None) -> None:
-        """Encode a shard's share, or with none, encode whatever is left and assemble.
+    def build(self, plan: Plan) -> Plan:
+        """Encode what is lacking and, unless the plan is a share, assemble. Returns what was usable.
 
         Runs on one output share no lock. Each pass looks afresh at what exists, and a run that is
         overtaken by another just takes one more pass.
         """
         for _ in range(MOST_PASSES):
             try:
-                with self._existing() as (stamp, earlier, inventory):
-                    if jobs := self.plan.jobs(inventory, shard):
-                        self._encode(jobs)
+                with self._existing(plan) as (stamp, earlier, inventory):
+                    if jobs := plan.jobs(inventory):
+                        plan = plan.without(self._encode(plan, jobs))
                         continue
-                    if shard is None:
-                        self._assemble(stamp, earlier, inventory)
-                    return
+                    if not isinstance(plan.catalogue, Share):
+                        self._assemble(plan, stamp, earlier, inventory)
+                    return plan
             except OvertakenError:
                 continue
         raise OvertakenError(self.output)
 
     @contextmanager
-    def _existing(self) -> Iterator[tuple[Stamp, Cache | None, Inventory]]:
+    def _existing(self, plan: Plan) -> Iterator[tuple[Stamp, Cache | None, Inventory]]:
         with ExitStack() as stack:
             stamp, earlier = stamp_of(self.output), None
             if stamp not in (None, self.discard):
                 earlier = stack.enter_context(Cache(self.output))
                 self._refuse_another_encoder(earlier)
-            inventory = Inventory(self.folder, earlier, self.model.info, self.plan.views.recipe)
+            inventory = Inventory(self.folder, earlier, self.model.info, plan)
             if stamp_of(self.output) != stamp:  # its parts went into a cache that we have not read
                 raise OvertakenError(self.output)
             yield stamp, earlier, inventory
@@ -94,25 +92,27 @@ class Builder:
                 "pass --overwrite."
             )
 
-    def _encode(self, jobs: list[Job]) -> None:
+    def _encode(self, plan: Plan, jobs: list[Job]) -> dict[str, str]:
+        """Returns the reason for each hash that could not be read."""
         unreadable: dict[str, str] = {}
-        catalogue = self.plan.catalogue
         batches = encode_jobs(jobs, self.loader, self._tower, self.workers, self.timing)
         with closing(batches), PartWriter(self.folder, self._part_header) as parts:
             for batch in batches:
                 unreadable |= batch.unreadable
-                if len(unreadable) + len(catalogue.skipped) > MOST_SKIPPED * catalogue.listed:
+                if not plan.catalogue.can_lose(len(unreadable)):
                     break
                 if batch.keys:
                     parts.add(batch.keys, batch.features)
-        self.plan = self.plan.without(unreadable)
+        return unreadable
 
     def _part_header(self) -> PartHeader:
         identity, provenance = self.model.info.identity, self._tower.provenance
-        return PartHeader(identity=identity, recipe=self.plan.views.recipe, provenance=provenance)
+        return PartHeader(identity=identity, recipe=self.loader.recipe, provenance=provenance)
 
-    def _assemble(self, stamp: Stamp, earlier: Cache | None, inventory: Inventory) -> None:
-        plan, encoder = self.plan, self.model.info
+    def _assemble(
+        self, plan: Plan, stamp: Stamp, earlier: Cache | None, inventory: Inventory
+    ) -> None:
+        encoder = self.model.info
         images = plan.catalogue.images
         keys = {"visual": plan.clean_keys(), "views": plan.view_keys()}
         header = CacheHeader(
@@ -146,7 +146,7 @@ class Builder:
                     advance(len(rows))
             if earlier:
                 earlier.close()  # Windows cannot replace an open file
-        self.folder.remove(inventory.spent_parts(keys["views"], set(images.sha256)))
+        self.folder.remove(inventory.spent_parts(keys["views"]))
         if others := {run.precision for run in header.provenance} - {self.precision}:
             say(f"Reused rows that were computed in {', '.join(others)}; --overwrite redoes them.")
         if self.folder.parts():

@@ -1,13 +1,13 @@
 """The `extract` command."""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from featcache.catalogue.census import Census, take_census
-from featcache.catalogue.scan import Catalogue, scan
+from featcache.catalogue.scan import Catalogue, Share, scan, scan_share
 from featcache.console import say
 from featcache.devices import pick_device
 from featcache.encoder.image import pick_precision
@@ -17,7 +17,7 @@ from featcache.errors import FeatcacheError
 from featcache.extraction.build import Builder
 from featcache.extraction.dry_run import expected_bytes, find_unreadable
 from featcache.extraction.plan import Plan
-from featcache.extraction.shards import assembles_after_the_others, find_shard
+from featcache.extraction.shards import Shard, find_shard, meeting_of_ranks
 from featcache.limits import MAX_VIEWS, require_within
 from featcache.pixels.loader import PixelLoader
 from featcache.pixels.preview import draw_preview
@@ -25,7 +25,7 @@ from featcache.pixels.rules import PixelRules, Resize, ViewRecipe
 from featcache.prompts.choose import choose_prompts
 from featcache.prompts.embed import count_cuts
 from featcache.sources.folders import Selection
-from featcache.sources.listing import folded
+from featcache.sources.listing import Listing, folded
 from featcache.sources.source import read_source
 from featcache.sources.tables import Columns
 from featcache.store.atomic import refuse_to_replace_input, require_folder
@@ -39,7 +39,10 @@ DEFAULT_MODEL = "ViT-B-16/openai"
 
 @dataclass(frozen=True)
 class Extraction:
-    """`encoded` counts images and views. `size` is in bytes, and an estimate after a dry run."""
+    """`encoded` counts images and views. `size` is in bytes, and an estimate after a dry run.
+
+    A shard has no output and no size, and its census is of its own files.
+    """
 
     output: Path | None
     census: Census
@@ -101,26 +104,17 @@ def extract(
     spec = resolve(str(model or (manifest and manifest.model) or DEFAULT_MODEL), tuned_from)
     preprocessing = spec.preprocessing(resize or (manifest.resize if manifest else None))
 
-    with ExitStack() as stack:
-        discard = stamp_of(target) if target and overwrite else None
-        earlier = (
-            stack.enter_context(_open_earlier(target))
-            if target and target.exists() and not overwrite
-            else None
-        )
+    discard = stamp_of(target) if target and overwrite else None
+    updated = None if overwrite else target
+    with _open_earlier(updated) as earlier:
         sets = choose_prompts(
             found, [prompts] if isinstance(prompts, str | Path) else prompts, earlier
         )
         view_info = _choose_views(views, test_views, view_area, earlier)
-        loader = PixelLoader(found.listing.root, pixels, preprocessing, view_info.recipe)
-        loaded = None if dry_run else load_model(spec, preprocessing, pixels, chosen_device)
-        sets = count_cuts(sets, found.classes, loaded.text) if loaded else sets
-        catalogue = scan(found.listing)
-        if train_per_class:
-            catalogue = catalogue.keep_per_class(train_per_class, loader.usable)
-        if earlier:
-            _refuse_another_data_set(earlier, catalogue)
         remembered = earlier.header.dataset.modality if earlier else ""
+    loader = PixelLoader(found.listing.root, pixels, preprocessing, view_info.recipe)
+    loaded = None if dry_run else load_model(spec, preprocessing, pixels, chosen_device)
+    sets = count_cuts(sets, found.classes, loaded.text) if loaded else sets
     dataset = DatasetInfo(
         name=name or found.name,
         modality=_modality(modality or (manifest and manifest.modality) or remembered),
@@ -130,28 +124,52 @@ def extract(
         train_per_class=train_per_class,
         split_file_sha256=found.listing.split_file_sha256,
     )
-    plan = Plan(dataset, catalogue, view_info, sets)
+
+    def plan_for(share: Shard | None) -> Plan:
+        catalogue = _catalogue(found.listing, share, train_per_class, loader)
+        with _open_earlier(updated) as earlier:
+            if earlier:
+                _refuse_another_data_set(earlier, found.listing, catalogue)
+        return Plan(dataset, catalogue, view_info, sets)
 
     if loaded is None or target is None:
+        plan = plan_for(None)
         plan = plan.without(find_unreadable(plan, loader))
         encoded, size, target = 0, expected_bytes(plan, tap_widths(spec, preprocessing)), None
     else:
-        builder = Builder(target, plan, loaded, loader, precision, batch_size, workers, discard)
-        builder.build(share)
-        whole = share is None or assembles_after_the_others(share, target)
-        if share and whole:
-            builder.build()
-        plan, encoded = builder.plan, builder.timing.rows
-        say(f"Encoded {encoded:,} images" + (f" at {builder.timing.verdict()}" if encoded else "."))
-        if share and not share.under_torchrun:
-            say("When every shard is done, run the same command without --shard to assemble.")
+        builder = Builder(target, loaded, loader, precision, batch_size, workers, discard)
+        plan = _build(builder, plan_for, share)
+        encoded, whole = builder.timing.rows, not isinstance(plan.catalogue, Share)
         size, target = (target.stat().st_size, target) if whole else (0, None)
-    if preview:
-        draw_preview(Path(preview), plan.catalogue, loader, view_info.per_training_image > 0)
     census = take_census(plan.catalogue.images, found.classes, plan.catalogue.skipped)
-    for finding in census.findings():
-        say(finding)
+    if size or not (share and share.under_torchrun):  # there, rank 0 speaks for all
+        if preview:
+            draw_preview(Path(preview), plan.catalogue, loader, view_info.per_training_image > 0)
+        for finding in census.findings() if size else census.losses():
+            say(finding)
     return Extraction(target, census, encoded, size)
+
+
+def _catalogue(
+    listing: Listing, share: Shard | None, train_per_class: int | None, loader: PixelLoader
+) -> Catalogue:
+    if not train_per_class:
+        return scan_share(listing, share.owns) if share else scan(listing)
+    # Which images come first in a class depends on every file's hash.
+    kept = scan(listing).keep_per_class(train_per_class, loader.usable)
+    return kept.share(share.owns) if share else kept
+
+
+def _build(builder: Builder, plan_for: Callable[[Shard | None], Plan], share: Shard | None) -> Plan:
+    plan, timing = builder.build(plan_for(share)), builder.timing
+    if share and share.under_torchrun:
+        with meeting_of_ranks(share, builder.output) as assembles:
+            if assembles:
+                plan = builder.build(plan_for(None))
+    say(f"Encoded {timing.rows:,} images" + (f" at {timing.verdict()}" if timing.rows else "."))
+    if share and not share.under_torchrun:
+        say("When every shard is done, run the same command without --shard to assemble.")
+    return plan
 
 
 def _check_outputs(
@@ -169,9 +187,9 @@ def _check_outputs(
         raise FeatcacheError(f"--preview {preview}: the name must end in .png.")
 
 
-def _open_earlier(output: Path) -> Cache:
+def _open_earlier(output: Path | None) -> AbstractContextManager[Cache | None]:
     try:
-        return Cache(output)
+        return Cache(output) if output and output.exists() else nullcontext()
     except FeatcacheError as error:
         raise FeatcacheError(f"{error} To replace it, pass --overwrite.") from None
 
@@ -191,14 +209,20 @@ def _choose_views(
     )
 
 
-def _refuse_another_data_set(earlier: Cache, catalogue: Catalogue) -> None:
+def _refuse_another_data_set(earlier: Cache, listing: Listing, catalogue: Catalogue) -> None:
     before, now = earlier.images, catalogue.images
-    if set(before.sha256).isdisjoint(now.sha256) and set(before.path).isdisjoint(now.path):
+    listed = (entry.path for entry in listing.entries)
+    if (
+        len(now)
+        and set(before.sha256).isdisjoint(now.sha256)
+        and set(before.path).isdisjoint(listed)
+    ):
         raise FeatcacheError(
             f"{earlier.path} holds another data set ({earlier.header.dataset.name}), with none of "
             "these images. Choose another output, or pass --overwrite."
         )
-    if dropped := len(set(before.sha256) - set(now.sha256)):
+    dropped = len(set(before.sha256) - set(now.sha256))
+    if dropped and not isinstance(catalogue, Share):
         say(f"{dropped:,} images of {earlier.path} have changed or gone, and will leave it.")
 
 

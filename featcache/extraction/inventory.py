@@ -9,6 +9,7 @@ import numpy as np
 
 from featcache.console import say
 from featcache.errors import DamagedFileError, FeatcacheError
+from featcache.extraction.plan import Plan
 from featcache.pixels.rules import ViewRecipe
 from featcache.store.atomic import OvertakenError
 from featcache.store.cache import Cache
@@ -27,10 +28,13 @@ class _Holder:
 
 
 class Inventory:
+    """It indexes the plan's images alone, so a shard does not hold the other shards' rows."""
+
     def __init__(
-        self, folder: PartFolder, earlier: Cache | None, encoder: EncoderInfo, recipe: ViewRecipe
+        self, folder: PartFolder, earlier: Cache | None, encoder: EncoderInfo, plan: Plan
     ) -> None:
-        self._earlier, self._taps, self._recipe = earlier, encoder.taps, recipe
+        self._earlier, self._taps, self._recipe = earlier, encoder.taps, plan.views.recipe
+        self._wanted = set(plan.catalogue.images.sha256)
         self._holders: list[_Holder] = []
         self._places: dict[RowKey, tuple[int, int]] = {}
         self._parts: list[Path] = []
@@ -71,13 +75,13 @@ class Inventory:
                         name = f"{holder.prefix}/{tap}"
                         yield tap, positions[block], self._earlier.read(name, rows[block])
 
-    def spent_parts(self, views_stored: Sequence[RowKey], hashes: set[str]) -> list[Path]:
+    def spent_parts(self, views_stored: Sequence[RowKey]) -> list[Path]:
         """The parts to delete once the cache is whole: all but those with views it did not take."""
         stored = set(views_stored)
         unspent = self._parts_with_other_views | {
             self._holders[holder].part
             for key, (holder, _) in self._places.items()
-            if key[1] != CLEAN and key not in stored and key[0] in hashes
+            if key[1] != CLEAN and key not in stored
         }
         return [path for path in self._parts if path not in unspent]
 
@@ -85,10 +89,11 @@ class Inventory:
         at = len(self._holders)
         self._holders.append(holder)
         for row, key in enumerate(keys):
-            if key[1] == CLEAN or recipe == self._recipe:
+            if key[1] != CLEAN and recipe != self._recipe:
+                if holder.part:
+                    self._parts_with_other_views.add(holder.part)
+            elif key[0] in self._wanted:
                 self._places[key] = at, row
-            elif holder.part:
-                self._parts_with_other_views.add(holder.part)
 
     def _add_part(self, path: Path) -> None:
         try:

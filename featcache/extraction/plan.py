@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from featcache.catalogue.scan import Catalogue
-from featcache.extraction.shards import Shard
 from featcache.extraction.stream import Job
 from featcache.prompts.sets import PromptSets
 from featcache.store.cache import ViewIndex
@@ -30,7 +29,7 @@ class Plan:
     def view_counts(self) -> np.ndarray:
         """With no splits, every image may be drawn and every image may be scored."""
         images = self.catalogue.images
-        scored = images.in_split(images.test_split) | images.in_split("") | ~images.labelled
+        scored = images.in_split(self.catalogue.test_split) | images.in_split("") | ~images.labelled
         return np.maximum(
             images.training * self.views.per_training_image, scored * self.views.per_test_image
         )
@@ -49,13 +48,12 @@ class Plan:
         hashes = self.catalogue.images.sha256[index.image]
         return list(zip(hashes, index.number.tolist(), strict=True))
 
-    def jobs(self, have: Container[RowKey], shard: Shard | None) -> list[Job]:
+    def jobs(self, have: Container[RowKey]) -> list[Job]:
         """The rows that nobody holds yet. Copies of an image are encoded once."""
         images = self.catalogue.images
         jobs: dict[str, Job] = {}
         for path, sha256, count in zip(images.path, images.sha256, self.view_counts, strict=True):
-            if shard is None or shard.owns(sha256):
-                missing = tuple(view for view in range(CLEAN, count) if (sha256, view) not in have)
-                if len(missing) > (len(jobs[sha256].views) if sha256 in jobs else 0):
-                    jobs[sha256] = Job(path, sha256, missing)
+            missing = tuple(view for view in range(CLEAN, count) if (sha256, view) not in have)
+            if len(missing) > (len(jobs[sha256].views) if sha256 in jobs else 0):
+                jobs[sha256] = Job(path, sha256, missing)
         return list(jobs.values())

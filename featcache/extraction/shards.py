@@ -1,12 +1,19 @@
-"""Shares the images among the tasks of a job array, or the ranks that torchrun starts."""
+"""Shares the files among the tasks of a job array, or the ranks that torchrun starts."""
 
+import hashlib
 import os
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import distributed
+
 from featcache.errors import FeatcacheError
+
+POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -15,9 +22,10 @@ class Shard:
     count: int
     under_torchrun: bool = False
 
-    def owns(self, sha256: str) -> bool:
-        # By hash, so that an image added between two shards' runs moves no other image.
-        return int(sha256[-12:], 16) % self.count == self.index
+    def owns(self, path: str) -> bool:
+        # By path, so that a shard opens no other's files, and one added later moves no other.
+        digest = hashlib.sha256(path.encode(errors="backslashreplace")).digest()
+        return int.from_bytes(digest[:8]) % self.count == self.index
 
 
 def find_shard(typed: str | None) -> Shard | None:
@@ -32,16 +40,32 @@ def find_shard(typed: str | None) -> Shard | None:
     return Shard(index + count * rank, count * ranks)
 
 
-def assembles_after_the_others(shard: Shard, output: Path) -> bool:
-    """Tell torchrun's store that this share is done. Rank 0 waits for the rest, and gets True."""
-    if not shard.under_torchrun:
-        return False
-    from torch.distributed import rendezvous
+@contextmanager
+def meeting_of_ranks(shard: Shard, output: Path) -> Iterator[bool]:
+    """For a rank whose share is done. Rank 0 gets True when all are, and assembles in the block.
 
-    store, _, _ = next(rendezvous("env://"))
+    The others stay until it has: torchrun cannot restart a job that a node has left, and the node
+    that leaves may be the one that holds the store.
+    """
+    store, _, _ = next(distributed.rendezvous("env://"))
     # Keys outlive a restart of the ranks, as do the parts that they stand for.
-    keys = [f"featcache/{output}/{rank}" for rank in range(shard.count)]
-    store.set(keys[shard.index], "done")
-    while shard.index == 0 and not store.check(keys):
-        time.sleep(0.2)
-    return shard.index == 0
+    encoded = [f"featcache/{output}/{rank}" for rank in range(shard.count)]
+    dismissed = f"featcache/{output}/dismissed"
+    store.set(encoded[shard.index], "")
+
+    def wait_for(keys: list[str]) -> None:
+        while not store.check(keys):  # the store's own wait has a time limit, and ignores signals
+            time.sleep(POLL_SECONDS)
+
+    if shard.index > 0:
+        with suppress(distributed.DistNetworkError):  # rank 0's node has gone, with the store
+            wait_for([dismissed])
+        yield False
+        return
+    wait_for(encoded)
+    try:
+        yield True
+    except Exception:  # an interruption is torchrun's restart, which needs the others
+        store.set(dismissed, "")
+        raise
+    store.set(dismissed, "")

@@ -8,6 +8,7 @@ from PIL import Image
 
 import featcache
 from featcache import Cache, FeatcacheError
+from featcache.catalogue import scan
 from featcache.encoder import model as model_module
 from tests.support.caches import assert_same_rows, contents
 from tests.support.pictures import save
@@ -163,6 +164,45 @@ def test_shards_share_the_work_even_when_an_image_arrives_between_them(
     assert last <= 1 and first + second + last == 55 + 24
     extract("fresh.h5", views=1)
     assert_same_rows(contents(tmp_path / "c.h5"), contents(tmp_path / "fresh.h5"))
+
+
+def test_a_shard_opens_only_its_own_files(extract, monkeypatch):
+    opened, read = [], scan.read_image_bytes
+    monkeypatch.setattr(scan, "read_image_bytes", lambda path: opened.append(path) or read(path))
+    encoded = [extract(shard=f"{index}/3").encoded for index in range(3)]
+    assert len(opened) == len(set(opened)) == sum(encoded) == 54
+    assert extract().encoded == 0
+
+
+@pytest.mark.parametrize("per_class", [None, 2])
+def test_shards_too_small_to_hold_a_class_or_a_split_encode_just_what_is_wanted(
+    extract, own_images, tmp_path, per_class
+):
+    (own_images / "train/red/broken.png").write_bytes(b"not a picture")
+    (own_images / "test/red/empty.png").touch()
+    options = {"views": 1, "test_views": 2, "train_per_class": per_class}
+    encoded = [extract(shard=f"{index}/20", **options).encoded for index in range(20)]
+    assert 0 in encoded and extract(**options).encoded == 0
+    assert sum(encoded) == extract("fresh.h5", **options).encoded
+    assert_same_rows(contents(tmp_path / "c.h5"), contents(tmp_path / "fresh.h5"))
+    assert not (tmp_path / "c.h5.parts").exists()
+
+
+def test_shards_update_a_cache_but_not_one_of_another_data_set(extract, own_images, vit, tmp_path):
+    extract()
+    save(own_images / "test/blue/new.png")
+    assert sum(extract(shard=f"{index}/2").encoded for index in range(2)) == 1
+    save(tmp_path / "other/a/x.png")
+    with pytest.raises(FeatcacheError, match="another data set"):
+        featcache.extract(tmp_path / "other", tmp_path / "c.h5", model=vit, shard="0/1")
+
+
+def test_the_run_that_assembles_refuses_what_the_shards_lost(extract, own_images):
+    for path in own_images.glob("train/red/*"):
+        path.write_bytes(path.name.encode())
+    assert sum(extract(shard=f"{index}/2").encoded for index in range(2)) == 54 - 8
+    with pytest.raises(FeatcacheError, match="8 of 54 files cannot be used"):
+        extract()
 
 
 def test_views_in_parts_survive_an_assembly_that_forgot_to_ask_for_them(extract):

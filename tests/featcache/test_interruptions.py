@@ -125,50 +125,70 @@ def test_ctrl_c_says_how_to_resume_and_keeps_the_work(job, many, vit, stop):
     job.assert_finished()
 
 
+# Rank 1 is killed when it has written a part; or rank 0, as it begins to assemble.
 RANK_THAT_DIES_ONCE = """
-import os, signal
+import os, signal, sys, time
+from pathlib import Path
 import cli
+from featcache.extraction.build import Builder
 from featcache.store.parts import PartWriter
 from tests.support.processes import slow_down
 
 slow_down(0.02)
-write = PartWriter._write
+rank, died = sys.argv.pop(1), Path(__file__).with_name("died")
+write, assemble = PartWriter._write, Builder._assemble
 
-def write_and_die(*arguments):
-    write(*arguments)
-    if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
+def die_once(after):
+    if os.environ["RANK"] == rank and not died.exists():
+        died.touch()
+        time.sleep(after)
         os.kill(os.getpid(), signal.SIGKILL)
 
-PartWriter._write = write_and_die
+if rank == "1":
+    PartWriter._write = lambda *arguments: (write(*arguments), die_once(0))
+else:
+    Builder._assemble = lambda *arguments: (die_once(3), assemble(*arguments))
 cli.main()
 """
 
 
-@pytest.mark.parametrize("dies", [False, True], ids=["calm", "a rank is killed"])
-def test_two_torchrun_ranks_give_a_single_processs_rows(job, tmp_path, pytestconfig, dies):
+@pytest.fixture
+def torchrun(job, tmp_path, pytestconfig):
+    """Runs one launcher a node, with the given options, and returns what they printed."""
     (tmp_path / "rank.py").write_text(RANK_THAT_DIES_ONCE)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--max-restarts=1",
-    ]
-    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    program = (
-        [tmp_path / "rank.py"]
-        if dies
-        else ["--no-python", os.path.join(os.path.dirname(sys.executable), "featcache")]
+
+    def launch(options, nodes, dying_rank=None):
+        program = [tmp_path / "rank.py", dying_rank]
+        if dying_rank is None:
+            program = ["--no-python", os.path.join(os.path.dirname(sys.executable), "featcache")]
+        line = [sys.executable, "-m", "torch.distributed.run", "--max-restarts=1"]
+        line += [*options.format(port=port).split(), *map(str, [*program, *job.arguments])]
+        env = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath), "OMP_NUM_THREADS": "1"}
+        with job.log.open("a") as log:
+            launchers = [subprocess.Popen(line, env=env, stderr=log) for _ in range(nodes)]
+        try:
+            assert [each.wait(240) for each in launchers] == [0] * nodes, job.log.read_text()
+        finally:
+            for launcher in launchers:
+                launcher.terminate()
+        return job.log.read_text()
+
+    return launch
+
+
+@pytest.mark.parametrize("dying_rank", [None, 1], ids=["calm", "a rank is killed"])
+def test_two_torchrun_ranks_give_a_single_processs_rows(job, torchrun, dying_rank):
+    options = "--nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}"
+    printed = torchrun(options, nodes=1, dying_rank=dying_rank)
+    assert ("exitcode: -9" in printed) == (dying_rank is not None)
+    job.assert_finished()
+
+
+def test_two_nodes_finish_after_a_kill_during_assembly(job, torchrun):
+    options = (
+        "--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{port} --local-addr=127.0.0.1"
     )
-    ran = subprocess.run(
-        [*launcher, *map(str, [*program, *job.arguments])],
-        env=os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)},
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert ran.returncode == 0, ran.stderr
-    assert ("exitcode: -9" in ran.stderr) == dies
+    assert "exitcode: -9" in torchrun(options, nodes=2, dying_rank=0)
     job.assert_finished()
