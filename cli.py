@@ -1,5 +1,7 @@
 """The command line. Each command parses its arguments, calls one function, and prints."""
 
+import atexit
+import gc
 import json
 import signal
 import sys
@@ -415,6 +417,8 @@ def datasets(
 def main() -> None:
     # A scheduler's warning before it kills a job is treated as Ctrl-C, which saves finished work.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Python's last search for cycles, among torch's objects, would add up to a second.
+    atexit.register(gc.freeze)
     try:
         app(prog_name="featcache")
     except featcache.FeatcacheError as error:

@@ -1,12 +1,13 @@
 """What SimNL and SCAN share: a positive and a negative classifier, each of text and cached keys."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
+from torch.linalg import vecdot
 from torch.nn.functional import cosine_similarity, normalize, relu
 
 from adapters.episodes.features import Features
@@ -20,6 +21,7 @@ from adapters.methods.key_cache import (
 )
 from adapters.methods.search import steps_up_to
 from adapters.methods.training import Batch, Schedule, adamw, learnt, train
+from featcache.kernels import dot_products, product
 
 TEXT_SHARES = (0.45, 0.55)  # templates, descriptions
 NEGATIVE_SCALE = 15.0
@@ -50,7 +52,28 @@ class Cosines(NamedTuple):
     @classmethod
     def of(cls, queries: Tensor, to: Classifiers) -> "Cosines":
         texts = queries @ to.text.T, queries @ to.negative_text.T
-        return cls(*texts, to.keys @ queries.T, to.negative_keys @ queries.T)
+        return cls(*texts, product(to.keys, queries.T), product(to.negative_keys, queries.T))
+
+
+class ShiftedKeys(NamedTuple):
+    """Frozen keys [support, width], each moved by its class's learnt shift [classes, width]."""
+
+    frozen: Tensor
+    shifts: Tensor
+    labels: Tensor
+
+    def unit(self) -> Tensor:
+        return normalize(self.frozen + self.shifts.index_select(0, self.labels), dim=1)
+
+    def cosines(self, queries: Tensor) -> Tensor:
+        """unit() @ queries.T, multiplied out, so that the largest product needs no gradient."""
+        frozen, shifts, labels = self
+        products = dot_products(frozen, queries) + product(shifts, queries.T).index_select(
+            0, labels
+        )
+        squares = vecdot(frozen, frozen) + 2 * vecdot(frozen, shifts.index_select(0, labels))
+        squares = squares + vecdot(shifts, shifts).index_select(0, labels)
+        return products * squares.clamp(min=1e-24).rsqrt()[:, None]
 
 
 def negative_keys(keys: Tensor, task: Task, dissimilar: int) -> Tensor:
@@ -80,10 +103,10 @@ def mix_texts(texts: Tensor) -> Tensor:
 
 def rank_loss(queries: Tensor, labels: Tensor, text: Tensor) -> Tensor:
     """The right text should be nearer than the nearest texts, by a margin that grows with their gap."""
-    squares = 1 + text.square().sum(1) - 2 * queries @ text.T
+    squares = 1 + text.square().sum(1) - 2 * product(text, queries.T).T
     distances = squares.clamp(min=1e-12).sqrt()
     nearest, neighbours = distances.topk(min(RANKED_NEIGHBOURS, len(text)), largest=False)
-    margins = (1 - (text.index_select(0, labels) @ text.T).gather(1, neighbours)) / 4
+    margins = (1 - product(text.index_select(0, labels), text.T).gather(1, neighbours)) / 4
     return relu(distances.gather(1, labels[:, None]) + margins - nearest).mean()
 
 
@@ -111,16 +134,27 @@ class Residuals:
     def adapted_texts(self) -> Tensor:
         return self.texts + self.on_texts
 
-    def adapted_keys(self) -> Tensor:
-        return self.keys + self.on_keys.index_select(0, self.labels)
+    def adapted_keys(self) -> ShiftedKeys:
+        return ShiftedKeys(self.keys, self.on_keys, self.labels)
 
     def classifiers(self) -> Classifiers:
-        negatives = self.negative_keys + self.on_negative_keys.index_select(0, self.labels)
-        return Classifiers(
+        text, negative_text, keys, negatives = self._adapted()
+        return Classifiers(text, negative_text, keys.unit(), negatives.unit())
+
+    def text_and_cosines(self, queries: Tensor) -> tuple[Tensor, Cosines]:
+        """w+, and what `Cosines.of` gives for the classifiers, at less cost to a training step."""
+        text, negative_text, keys, negatives = self._adapted()
+        to_texts = product(torch.cat([text, negative_text]), queries.T).T.chunk(2, 1)
+        return text, Cosines(
+            to_texts[0], to_texts[1], keys.cosines(queries), negatives.cosines(queries)
+        )
+
+    def _adapted(self) -> tuple[Tensor, Tensor, ShiftedKeys, ShiftedKeys]:
+        return (
             mix_texts(self.adapted_texts()),
             normalize(self.negative_text + self.on_negative_text, dim=1),
-            normalize(self.adapted_keys(), dim=1),
-            normalize(negatives, dim=1),
+            self.adapted_keys(),
+            ShiftedKeys(self.negative_keys, self.on_negative_keys, self.labels),
         )
 
 
@@ -190,16 +224,20 @@ class DualClassifier(Adapter):
     def _loss(self, batch: Batch, queries: Tensor, network: Residuals) -> Tensor:
         raise NotImplementedError
 
-    def _train(self, task: Task, network: Residuals) -> None:
+    def _train(
+        self, task: Task, network: Residuals, before_step: Callable[[], None] = lambda: None
+    ) -> None:
         negative = [network.on_negative_text, network.on_negative_keys]
         groups: list[dict] = [
             {"params": network.positive_parameters()},
             {"params": negative, "lr": NEGATIVE_RATE_FACTOR * self.rate},
         ]
         pool = normalize(task.support.views(), dim=2)
+        optimiser = adamw(groups, self.rate, eps=1e-3, decay=0.1)
+        optimiser.register_step_pre_hook(lambda *_: before_step())
         train(
             task,
-            adamw(groups, self.rate, eps=1e-3, decay=0.1),
+            optimiser,
             Schedule(self.steps, self.batch_size),
             lambda batch: self._loss(batch, batch.of(pool), network),
             checkpoint_by=lambda rows: self._predict(
@@ -217,9 +255,7 @@ class DualClassifier(Adapter):
                 yield beta, alpha, *self._add(cosines, cached, alpha)
 
 
-def text_losses(
-    batch: Batch, queries: Tensor, classifiers: Classifiers, network: Residuals
-) -> Tensor:
+def text_losses(batch: Batch, queries: Tensor, text: Tensor, network: Residuals) -> Tensor:
     """L_rank + 8 L_consist."""
-    consistency = consistency_loss(classifiers.text, network.texts)
-    return rank_loss(queries, batch.labels, classifiers.text) + CONSISTENCY_WEIGHT * consistency
+    consistency = consistency_loss(text, network.texts)
+    return rank_loss(queries, batch.labels, text) + CONSISTENCY_WEIGHT * consistency

@@ -122,12 +122,10 @@ class Scan(DualClassifier):
             visual=self.visual_branch,
             literal=self.literal,
         )
-        for weights in network.attention:
-            weights.register_post_accumulate_grad_hook(self._add_attention_penalty)
         self.lambda_, self.top_k_, self.tau_ = self.fusion, self.top_k, self.tau
         if self.adaptive_lambda:
             self.lambda_ = fisher_lambda(network.keys, mix_texts(network.texts), task)
-        self._train(task, network)
+        self._train(task, network, lambda: self._add_attention_penalty(network))
         if task.validation:
             routes = [(self.top_k, self.tau)]
             routes += [(k, tau) for k in TOP_K_GRID for tau in TAU_GRID if self.routing]
@@ -166,20 +164,20 @@ class Scan(DualClassifier):
             return route(positive, negative, self.lambda_, top_k, tau)
         return torch.lerp(negative, positive, self.lambda_)
 
-    def _add_attention_penalty(self, weights: Tensor) -> None:
+    def _add_attention_penalty(self, network: ScanNetwork) -> None:
         """The gradient of the fifth loss, gamma |theta|^2. Through autograd it is a third of a fit."""
-        assert weights.grad is not None
-        weights.grad.add_(weights.detach(), alpha=2 * self.attention_penalty)
+        for weights in network.attention:
+            assert weights.grad is not None
+            weights.grad.add_(weights.detach(), alpha=2 * self.attention_penalty)
 
     def _loss(self, batch: Batch, queries: Tensor, network: Residuals) -> Tensor:
-        classifiers = network.classifiers()
-        cosines = Cosines.of(queries, classifiers)
+        text, cosines = network.text_and_cosines(queries)
         positive, negative = self.scores(cosines)
         loss = batch.cross_entropy(
             positive if self.literal else torch.lerp(negative, positive, self.lambda_)
         )
         if self.text_losses:
-            loss = loss + text_losses(batch, queries, classifiers, network)
+            loss = loss + text_losses(batch, queries, text, network)
         if self.hard_negatives:
             loss = loss + hard_negative_loss(
                 positive, cosines.negative_text, batch.labels, self.top_k, self.margin

@@ -1,15 +1,16 @@
 """What SCAN learns beyond SimNL: the style bank, the cross-attention and the visual branch (3.3)."""
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor
-from torch.linalg import multi_dot
 from torch.nn.functional import layer_norm, normalize, relu
 
 from adapters.episodes.task import Task, class_means
-from adapters.methods.dual import Residuals
+from adapters.methods.dual import Residuals, ShiftedKeys
 from adapters.methods.training import learnt, random_weights
+from featcache.kernels import product
 
 KEY_WIDTH = 64  # of the attention's queries and keys; its values keep the full width
 
@@ -55,22 +56,21 @@ class ScanNetwork(Residuals):
         texts = super().adapted_texts()
         if self.style:
             into_hidden, into_styles, bank = self.style
-            texts = texts + (relu(self.texts @ into_hidden) @ into_styles).softmax(-1) @ bank
+            shares = relu(product(self.texts.flatten(0, 1), into_hidden)) @ into_styles
+            texts = texts + (shares.softmax(1) @ bank).view_as(texts)
         if self.attention:
             query, key, value, output = self.attention
-            # multi_dot finds the cheap order, which differs between ten classes and a thousand.
-            scores = multi_dot(
-                [texts.flatten(0, 1) / math.sqrt(KEY_WIDTH), query, key, self.keys.T]
-            )
-            attended = (scores.softmax(1) @ self.keys @ value @ output).view_as(texts)
+            asked = product(texts.flatten(0, 1), query) / math.sqrt(KEY_WIDTH)
+            scores = product(asked, product(key, self.keys.T))
+            attended = reduce(product, [scores.softmax(1), self.keys, value, output]).view_as(texts)
             texts = attended if self._literal else texts + attended
         return texts
 
-    def adapted_keys(self) -> Tensor:
+    def adapted_keys(self) -> ShiftedKeys:
         if not self.visual:
             return super().adapted_keys()
         enhanced = layer_norm(self._prototypes + self.on_keys, self.keys.shape[1:])
-        prototypes = normalize(enhanced @ self.visual[0], dim=1)
+        prototypes = normalize(product(enhanced, self.visual[0]), dim=1)
         if self._literal:
-            return prototypes.index_select(0, self.labels)
-        return self.keys + (prototypes - self._at_the_start).index_select(0, self.labels)
+            return ShiftedKeys(torch.zeros_like(self.keys), prototypes, self.labels)
+        return ShiftedKeys(self.keys, prototypes - self._at_the_start, self.labels)

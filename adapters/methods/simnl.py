@@ -45,6 +45,6 @@ class SimNL(DualClassifier):
         return torch.lerp(negative, positive, self.lambda_)
 
     def _loss(self, batch: Batch, queries: Tensor, network: Residuals) -> Tensor:
-        classifiers = network.classifiers()
-        fused = self._predict(Cosines.of(queries, classifiers))
-        return batch.cross_entropy(fused) + text_losses(batch, queries, classifiers, network)
+        text, cosines = network.text_and_cosines(queries)
+        fused = self._predict(cosines)
+        return batch.cross_entropy(fused) + text_losses(batch, queries, text, network)

@@ -19,6 +19,7 @@ from adapters.episodes.task import Task, class_means, class_sums
 from adapters.methods.base import Adapter, Needs
 from adapters.methods.calibration import fit_temperature, held_out_folds
 from adapters.methods.prototypes import ClassMembers, separability
+from featcache.kernels import dot_products
 from featcache.store.header import EMBEDDING
 
 CONSERVATIVE_MODALITIES = ("ct", "mri")
@@ -81,7 +82,7 @@ class Tcla(Adapter):
 
         def correct(prototypes: Iterable[Tensor], rows: Tensor | slice) -> tuple[Tensor, Tensor]:
             """The whole support's basis, and the correction as fitted on `rows`."""
-            basis = self._basis([p @ f.T for p, f in zip(prototypes, features, strict=True)]).T
+            basis = self._basis(list(map(dot_products, prototypes, features))).T
             if self.stage != "d":  # the ablation adds the sharp basis as it is
                 return basis, torch.eye(task.classes, device=basis.device)
             return basis, strength * residual_map(
@@ -118,7 +119,7 @@ class Tcla(Adapter):
         classes = len(fitted[0].text_)
 
         def products(vectors: list[Tensor], tap: str) -> Tensor:
-            return (torch.cat(vectors) @ features.unit(tap).T).unflatten(0, (-1, classes))
+            return dot_products(torch.cat(vectors), features.unit(tap)).unflatten(0, (-1, classes))
 
         logits = products([tcla.text_ for tcla in fitted], EMBEDDING)  # [draws, classes, images]
         affinities: dict[tuple[int, str], Tensor] = {}

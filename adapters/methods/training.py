@@ -103,7 +103,7 @@ def train(
     for step, batch in enumerate(islice(_batches(task, schedule.batch_size), schedule.steps)):
         for group, base in zip(groups, base_rates, strict=True):
             group["lr"] = schedule.rate(base, step)
-        optimiser.zero_grad(set_to_none=False)  # fresh pages cost more than clearing old ones
+        optimiser.zero_grad()
         with torch.enable_grad():
             loss(batch).backward()
         optimiser.step()

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from featcache.console import say
 from featcache.encoder.fusing import fuse
-from featcache.encoder.kernels import has_kernels
 from featcache.encoder.packing import pack
 from featcache.encoder.towers import tapped_forward
 from featcache.errors import FeatcacheError
+from featcache.kernels import has_kernels
 from featcache.pixels.rules import Preprocessing
 from featcache.store.header import Provenance
 

@@ -8,7 +8,7 @@ from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
 from torch import Tensor, cat, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from featcache.encoder.kernels import Convolution, Linear
+from featcache.kernels import Convolution, Linear
 
 
 def pack(tower: Any, dtype: torch.dtype) -> None:

@@ -11,7 +11,14 @@ from hypothesis import strategies as st
 from torch.nn.functional import layer_norm, normalize
 
 from adapters.episodes.synthetic import SyntheticSet
-from adapters.methods.dual import Classifiers, Cosines, consistency_loss, negative_keys, rank_loss
+from adapters.methods.dual import (
+    Classifiers,
+    Cosines,
+    ShiftedKeys,
+    consistency_loss,
+    negative_keys,
+    rank_loss,
+)
 from adapters.methods.scan import (
     Scan,
     contrastive_negatives,
@@ -21,6 +28,7 @@ from adapters.methods.scan import (
 )
 from adapters.methods.scan_network import ScanNetwork
 from adapters.methods.simnl import SimNL
+from featcache import kernels
 
 
 def unit(vector):
@@ -142,7 +150,8 @@ def test_the_branches_are_section_3_3(literal):
             expected = (
                 adapted.expand_as(own) if literal else own + adapted - unit(layer_norm(v, (32,)))
             )
-            assert torch.allclose(net.adapted_keys()[task.labels == c], expected, atol=1e-5)
+            found = net.adapted_keys().unit()[task.labels == c]
+            assert torch.allclose(found, unit(expected), atol=1e-5)
 
 
 def test_the_losses_are_as_written():
@@ -216,6 +225,26 @@ def test_every_switch_changes_the_result(switch):
     assert (
         Scan(**options).fit(task).logits(query) - Scan(**options, **switch).fit(task).logits(query)
     ).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("literal", [False, True])
+def test_the_short_cuts_in_training_learn_what_plain_autograd_does(literal, monkeypatch):
+    task, query = example()
+    options = {"steps": 10, "rate": 0.01, "attention_penalty": 0.01, "literal": literal}
+    monkeypatch.setattr(kernels, "SMALLEST_PRODUCT", 0)
+    found = Scan(**options).fit(task).logits(query)
+
+    class Plain(Scan):
+        def _add_attention_penalty(self, network):
+            pass
+
+        def _loss(self, batch, queries, network):
+            penalty = sum(weights.square().sum() for weights in network.attention)
+            return super()._loss(batch, queries, network) + self.attention_penalty * penalty
+
+    monkeypatch.setattr(ShiftedKeys, "cosines", lambda keys, queries: keys.unit() @ queries.T)
+    monkeypatch.setattr(kernels._Product, "apply", torch.matmul)
+    assert torch.allclose(found, Plain(**options).fit(task).logits(query), atol=1e-3)
 
 
 def test_the_results_say_which_prompts_stood_in():

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import featcache
 from featcache import Cache, FeatcacheError
 from featcache.encoder import image, names
-from featcache.encoder.kernels import has_kernels
 from featcache.encoder.model import load_model
+from featcache.kernels import has_kernels
 from featcache.pixels.rules import PixelRules
 from tests.support.caches import assert_same_rows, contents, lowest_cosine
 from tests.support.pictures import save

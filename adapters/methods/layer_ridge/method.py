@@ -18,6 +18,7 @@ from adapters.methods.layer_ridge.label_model import SUSPICIOUS_RATES, LabelMode
 from adapters.methods.layer_ridge.pilot import RIDGES, Pilot, pilot_images
 from adapters.methods.layer_ridge.scaling import Scaling, depth_bands, unit_rows
 from adapters.methods.layer_ridge.solvers import Design, solver_for
+from featcache.kernels import dot_products
 from featcache.limits import refuse_past
 from featcache.store.header import EMBEDDING
 
@@ -100,16 +101,17 @@ class LayerRidge(Adapter):
         draws, classes, _ = logits.shape
         for tap, first in fitted[0].weights_.items():
             # About one draw's mean, so that the expansion does not cancel away float32's digits.
-            offsets = (features.unit(tap) - fitted[0].mean_[tap]).T
+            offsets = features.unit(tap) - fitted[0].mean_[tap]
             means = torch.stack([ridge.mean_[tap] for ridge in fitted]) - fitted[0].mean_[tap]
             squares = torch.stack([ridge.gain_[tap] for ridge in fitted]).square()
-            lengths = squares @ offsets.square() - 2 * (squares * means) @ offsets
+            lengths = dot_products(squares, offsets.square())
+            lengths -= dot_products(2 * squares * means, offsets)
             lengths += (squares * means.square()).sum(1, keepdim=True)
             weights = (
                 torch.stack([ridge.weights_[tap] for ridge in fitted]) if draws > 1 else first[None]
             )
             shift = (weights @ means[:, :, None]).flatten(0, 1)
-            scores = torch.addmm(shift, weights.flatten(0, 1), offsets, beta=-1)
+            scores = dot_products(weights.flatten(0, 1), offsets).sub_(shift)
             logits.addcmul_(
                 scores.view(draws, classes, -1), lengths.clamp_(min=1e-12).rsqrt_()[:, None]
             )
@@ -143,7 +145,7 @@ class LayerRidge(Adapter):
         rows = (scaling.rows(images, dict.fromkeys(band, len(band) ** -0.5)) for band in bands)
         priors = _priors([self], images.unit())[:, 0].mT[:, :, classes].double()
         pilot = Pilot(
-            kernels=torch.stack([own @ own.T for own in rows]).double(),
+            kernels=torch.stack([dot_products(own, own) for own in rows]).double(),
             priors=priors - priors.mean(2, keepdim=True),
             labels=labels,
             groups=task.groups[chosen],
@@ -182,7 +184,7 @@ def _priors(fitted: Sequence[LayerRidge], unit: Tensor) -> Tensor:
     unit: [images, width]. Returns [2, draws, classes, images].
     """
     texts = torch.cat([ridge.text_ for ridge in fitted] + [ridge.zero_shot_ for ridge in fitted])
-    cosines, zero_shot = (texts @ unit.T).view(2, len(fitted), -1, len(unit))
+    cosines, zero_shot = dot_products(texts, unit).view(2, len(fitted), -1, len(unit))
     biases = torch.stack([ridge.text_bias_ for ridge in fitted])[:, :, None]
     priors = torch.stack([COSINE_SCALE * (cosines - biases), zero_shot.softmax(1)])
     return priors.sub_(priors.mean(2, keepdim=True))

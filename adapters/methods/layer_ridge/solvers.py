@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from featcache.kernels import dot_products
+
 FLOAT64_UP_TO = 2048
 ROWS_AT_ONCE = 2048
 
@@ -61,7 +63,7 @@ def add_lower_gram(gram: Tensor, vectors: Tensor) -> None:
     step = max(256, len(vectors) // 8)
     for start in range(0, len(vectors), step):
         end = start + step
-        gram[start:end, :end].addmm_(vectors[start:end], vectors[:end].T)
+        gram[start:end, :end] += dot_products(vectors[start:end], vectors[:end])
 
 
 def _factor(lower: Tensor) -> Tensor:
@@ -81,7 +83,7 @@ class KernelSolver:
 
     def weights(self, targets: Tensor) -> Tensor:
         """targets: [rows, classes]. Returns [width, classes]."""
-        return self._rows.T @ self._duals(targets).float()
+        return dot_products(self._duals(targets).float().T, self._rows.T).T
 
     def left_out(self, targets: Tensor) -> Tensor:
         """[images, classes]: the residual of each image's first row, with its group left out."""

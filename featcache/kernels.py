@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 _onednn = torch.ops.mkldnn
 USUAL_ROWS = 512
+# In multiplications. Below it, preparing a kernel for each new shape costs more than it gains.
+SMALLEST_PRODUCT = 500_000
 
 
 def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
@@ -22,6 +24,33 @@ def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     if dtype == torch.bfloat16:
         return bool(_onednn._is_mkldnn_bf16_supported())
     return dtype == torch.float32
+
+
+def dot_products(rows: Tensor, others: Tensor) -> Tensor:
+    """rows @ others.T, outside autograd. torch's own product leaves half of an AMD core unused."""
+    if rows.numel() * len(others) < SMALLEST_PRODUCT or not has_kernels(rows.device, rows.dtype):
+        return rows @ others.T
+    return _onednn._linear_pointwise(rows, others, None, "none", [], "")
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right for two matrices, by `dot_products`, with gradients."""
+    return _Product.apply(left, right)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, left: Tensor, right: Tensor) -> Tensor:
+        context.save_for_backward(left, right)
+        return dot_products(left, right.T)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (left, right), (for_left, for_right) = context.saved_tensors, context.needs_input_grad
+        return (
+            dot_products(gradient, right) if for_left else None,
+            dot_products(left.T, gradient.T) if for_right else None,
+        )
 
 
 class Linear:
