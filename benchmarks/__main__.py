@@ -27,7 +27,7 @@ if unknown := set(arguments.parts) - set(PARTS):
 with tempfile.TemporaryDirectory() as scratch:
     bench = Bench(pick_device(arguments.device), Path(scratch), arguments.images, arguments.cache)
     print(f"{bench.device}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    print(f"float32 matrix-product peak: {bench.peak / 1e9:,.0f} GFLOP/s")
+    print(f"float32 matrix-product peak: {bench.peak() / 1e9:,.0f} GFLOP/s")
     for part in arguments.parts or PARTS:
         print(f"\n{part}", flush=True)
         PARTS[part](bench)

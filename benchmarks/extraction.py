@@ -3,49 +3,58 @@
 import contextlib
 import io
 import statistics
+from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 import featcache
-from benchmarks.measures import Bench
+from benchmarks import baseline
+from benchmarks.measures import ROUNDS, Bench, spread
 from featcache.encoder.model import load_model
 from featcache.encoder.names import resolve
 from featcache.extraction import extract as extract_module
 from featcache.pixels.rules import PixelRules
 
-ROUNDS = 5
-# Of the stock float32 model, for one image.
-GIGAFLOPS = {"RN50": 12.2, "ViT-B-32": 8.8}
+# For one image, of the products that featcache computes. The stock models take 12.2 and 8.8.
+GIGAFLOPS = {"RN50": 10.8, "ViT-B-32": 8.6}
 
 
 def run(bench: Bench) -> None:
     on_gpu = bench.device.type == "cuda"
-    has_bfloat16 = bench.device.type == "cpu" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    precisions = ["float16"] if on_gpu else ["float32"] + ["bfloat16"] * bench.has_bfloat16
     for architecture, gigaflops in GIGAFLOPS.items():
-        baseline = bench.baseline(architecture, tuned=on_gpu)
-        for precision in ["auto"] + ["bfloat16"] * has_bfloat16:
-            # In turns, so that a noisy neighbour slows both alike.
-            rounds = [
-                (baseline(), *_extract(bench, architecture, precision)) for _ in range(ROUNDS)
-            ]
-            ratios = sorted(ours / theirs for theirs, ours, _ in rounds)
-            theirs, ours = (statistics.median(found[at] for found in rounds) for at in (0, 1))
-            line = (
-                f"{architecture}, {precision}: {ours:,.1f} against {theirs:,.1f} images/s; "
-                f"{statistics.median(ratios):.2f}x (from {ratios[0]:.2f} to {ratios[-1]:.2f})"
+        rounds = [
+            {"baseline": bench.afresh(baseline.images_a_second, architecture, on_gpu)}
+            | {each: bench.afresh(_extract, architecture, each) for each in precisions}
+            for _ in range(ROUNDS)
+        ]
+        for precision in precisions:
+            ratios = [rates[precision] / rates["baseline"] for rates in rounds]
+            ours, theirs = (
+                statistics.median(rates[name] for rates in rounds)
+                for name in (precision, "baseline")
             )
-            if (cosine := rounds[0][2]) is not None:
-                line += f"; lowest cosine to float32 {cosine}"
-            else:
-                line += f"; {ours * gigaflops * 1e9 / bench.peak:.0%} of the peak"
+            share = ours * gigaflops * 1e9 / bench.peak(precision)
+            findings = [
+                f"{architecture}, {precision}: {ours:,.1f} against {theirs:,.1f} images/s",
+                f"ratio {spread(ratios, '.2f')}",
+                f"{share:.0%} of the peak of {bench.peak(precision) / 1e9:,.0f} GFLOP/s",
+            ]
             if on_gpu:
-                line += (
-                    f"; {ours / _encoder_alone(bench, architecture):.0%} of the encoder's own rate"
-                )
-            print(line, flush=True)
-    if bench.device.type == "cpu" and not has_bfloat16:
+                alone = bench.afresh(_encoder_alone, architecture)
+                findings.append(f"{ours / alone:.0%} of the encoder's own rate")
+                bench.afresh(_extract, architecture, "float32")
+            if precision != "float32":
+                findings.append(_deviation(_output(bench, precision), _output(bench, "float32")))
+            print("; ".join(findings), flush=True)
+    if bench.device.type == "cpu" and not bench.has_bfloat16:
         print("bfloat16: this processor has no instructions for it")
+
+
+def _output(bench: Bench, precision: str) -> Path:
+    return bench.scratch / f"{precision}.h5"
 
 
 def _load(bench: Bench, architecture: str):
@@ -53,14 +62,10 @@ def _load(bench: Bench, architecture: str):
     return load_model(spec, spec.preprocessing(None), PixelRules(), bench.device)
 
 
-def _extract(bench: Bench, architecture: str, precision: str) -> tuple[float, float | None]:
-    """Images a second, with listing, hashing, decoding, prompts and writing; and the deviation."""
-    output, model = bench.scratch / "extracted.h5", _load(bench, architecture)
-    options = {
-        "model": f"{architecture}/openai",
-        "precision": precision,
-        "device": str(bench.device),
-    }
+def _extract(bench: Bench, architecture: str, precision: str) -> float:
+    """Images a second, with listing, hashing, decoding, packing, prompts and writing."""
+    output, model = _output(bench, precision), _load(bench, architecture)
+    options = {"model": model.info.name, "precision": precision, "device": str(bench.device)}
     with (
         patch.object(extract_module, "load_model", return_value=model),
         contextlib.redirect_stderr(io.StringIO()),
@@ -69,9 +74,21 @@ def _extract(bench: Bench, architecture: str, precision: str) -> tuple[float, fl
             lambda: featcache.extract(bench.images, output, overwrite=True, **options)
         )
     info = featcache.info(output)
-    return (info["images"] - info["copies"]) / seconds, info["provenance"][0][
-        "lowest_cosine_to_float32"
-    ]
+    return (info["images"] - info["copies"]) / seconds
+
+
+def _deviation(reduced: Path, exact: Path) -> str:
+    with featcache.Cache(reduced) as one, featcache.Cache(exact) as other:
+        cosines = {
+            tap: torch.cosine_similarity(
+                *(torch.from_numpy(cache.features(tap)).double() for cache in (one, other))
+            ).numpy()
+            for tap in other.taps
+        }
+    return (
+        f"cosine to float32: {np.median(cosines['embedding']):.5f} for the median embedding, "
+        f"{min(map(np.min, cosines.values())):.5f} at the lowest of any image and layer"
+    )
 
 
 def _encoder_alone(bench: Bench, architecture: str) -> float:

@@ -9,7 +9,7 @@ CLASSES, SHOTS = 1000, 16
 
 
 def run(bench: Bench) -> None:
-    device = "cpu" if bench.device.type == "mps" else bench.device
+    device = bench.adapting_device
     # TCLA runs at two sizes, to show what grows with the queries.
     for queries, methods in ((50_000, ("tcla", "layer-ridge", "scan")), (10_000, ("tcla",))):
         cache = write_cache(bench.scratch / "large.h5", VIT_B, CLASSES, SHOTS, queries // CLASSES)

@@ -1,24 +1,29 @@
-"""What the benchmarks share: the baseline loop, the machine's peak, and timed commands."""
+"""What the benchmarks share: the images, the machine's peak, and timed work."""
 
-import os
+import multiprocessing
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-import open_clip
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader
-from torchvision.datasets import ImageFolder
 
+from featcache.encoder.image import PRECISIONS
+from featcache.kernels import Linear, has_kernels
 from featcache.sources.files import find_images
+
+# Rivals take turns, so that a noisy neighbour slows them alike.
+ROUNDS = 3
+IMAGES_ON_A_CPU, IMAGES_ON_A_GPU = 512, 16_384
 
 # The child reports its own peak: the one that wait4 gives starts from its parent's.
 MEASURED_COMMAND = """
@@ -37,6 +42,7 @@ class Bench:
     scratch: Path
     given_images: Path | None
     given_cache: Path | None
+    _peaks: dict[str, float] = field(default_factory=dict)
 
     def seconds(self, work: Callable[[], object]) -> float:
         started = time.perf_counter()
@@ -45,22 +51,34 @@ class Bench:
             torch.accelerator.synchronize()
         return time.perf_counter() - started
 
-    @cached_property
-    def peak(self) -> float:
-        """FLOP/s of the best of twenty large products; on a CPU, by torch's or NumPy's library."""
-        size = 2048 if self.device.type == "cpu" else 8192
-        square, out = (torch.randn(size, size, device=self.device) for _ in range(2))
-        products = [lambda: torch.mm(square, square, out=out)]
-        if self.device.type == "cpu":
-            products.append(lambda: np.matmul(square.numpy(), square.numpy(), out=out.numpy()))
-        return 2 * size**3 / min(self.seconds(product) for product in products for _ in range(20))
+    @property
+    def adapting_device(self) -> str:
+        return "cpu" if self.device.type == "mps" else str(self.device)
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """oneDNN also runs it where it has to be emulated, which gains nothing."""
+        native = torch.cpu._is_avx512_bf16_supported()
+        return native and has_kernels(self.device, torch.bfloat16)
+
+    def peak(self, precision: str = "float32") -> float:
+        """FLOP/s of the best of twenty large products, by the fastest library at hand."""
+        if precision not in self._peaks:
+            size, dtype = 2048 if self.device.type == "cpu" else 8192, PRECISIONS[precision]
+            square = torch.randn(size, size, device=self.device, dtype=dtype)
+            products = [lambda: square @ square]
+            if has_kernels(self.device, dtype):
+                products.append(partial(Linear(square, None, dtype), square))
+            if self.device.type == "cpu" and dtype == torch.float32:
+                products.append(lambda: square.numpy() @ square.numpy())
+            best = min(self.seconds(product) for product in products for _ in range(20))
+            self._peaks[precision] = 2 * size**3 / best
+        return self._peaks[precision]
 
     @cached_property
     def images(self) -> Path:
-        count, folder = (
-            128 if self.device.type == "cpu" else 16_384,
-            self.scratch / "photos" / "all",
-        )
+        count = IMAGES_ON_A_CPU if self.device.type == "cpu" else IMAGES_ON_A_GPU
+        folder = self.scratch / "photos" / "all"
         folder.mkdir(parents=True)
         if self.given_images:
             for at, path in enumerate(find_images(self.given_images)[:count]):
@@ -71,29 +89,17 @@ class Bench:
                 Image.fromarray(blobs).resize((500, 375)).save(folder / f"{at}.jpg", quality=90)
         return folder.parent
 
-    def baseline(self, architecture: str, *, tuned: bool = False) -> Callable[[], float]:
-        """What users write: `encode_image` over a DataLoader. Each call gives its images a second.
-
-        `tuned` is the GPU's opponent: float16 autocast, pinned memory and a worker a core.
+    def afresh(self, work: Callable[..., float], *arguments: object) -> float:
+        """work(self, *arguments) in a new process. A heap that earlier work has grown spares the
+        baseline its page faults, which no user's script is spared.
         """
-        model, _, preprocess = open_clip.create_model_and_transforms(
-            f"{architecture}-quickgelu", "openai", device=self.device
-        )
-        workers = min(os.cpu_count() or 1, 16) if tuned else 0
-        photos = ImageFolder(self.images, preprocess)
-        loader = DataLoader(photos, batch_size=32, num_workers=workers, pin_memory=tuned)
-        model.eval()
+        _ = self.images  # made here, once
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(work, self, *arguments).result()
 
-        @torch.no_grad()
-        def loop(most_batches: int | None = None) -> None:
-            for at, (batch, _) in enumerate(loader, 1):
-                with torch.autocast(self.device.type, enabled=tuned):
-                    model.encode_image(batch.to(self.device, non_blocking=True)).cpu()
-                if at == most_batches:
-                    return
 
-        loop(most_batches=1)
-        return lambda: len(photos) / self.seconds(loop)
+def spread(values: list[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} (from {min(values):{form}} to {max(values):{form}})"
 
 
 def command(*arguments: object) -> tuple[float, int]:
