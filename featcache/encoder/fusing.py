@@ -1,10 +1,12 @@
 """Rewrites an image tower so that it computes the same function with less work, on any device."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from open_clip.modified_resnet import Bottleneck, ModifiedResNet
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock
-from torch import Tensor, cat, einsum, nn
+from torch import Tensor, autocast, cat, einsum, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 QUICK_GELU_SLOPE = 1.702
@@ -20,7 +22,14 @@ def fuse(tower: Any) -> None:
         if isinstance(module, ResidualAttentionBlock) and isinstance(module.mlp.gelu, QuickGELU):
             _quick_gelu_as_silu(module.mlp)
     if isinstance(tower, ModifiedResNet):
+        # Rounded to float16, the stem's weights turn a white background into a cosine of 0.994.
+        tower.stem = partial(_in_float32, tower.stem)
         tower.attnpool = _OneQueryPool(tower.attnpool)
+
+
+def _in_float32(step: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    with autocast(values.device.type, enabled=False):
+        return step(values.float())
 
 
 def _fold_batch_norm(module: Any, convolution: str, norm: str) -> None:
@@ -49,8 +58,10 @@ class _OneQueryPool(nn.Module):
         self.pool = pool
 
     def forward(self, maps: Tensor) -> Tensor:
+        return _in_float32(self._attend, maps.flatten(2).transpose(1, 2))
+
+    def _attend(self, tokens: Tensor) -> Tensor:
         pool, heads = self.pool, self.pool.num_heads
-        tokens = maps.flatten(2).transpose(1, 2).float()
         tokens = cat([tokens.mean(1, keepdim=True), tokens], 1) + pool.positional_embedding
         keys, values = (
             part.weight.unflatten(0, (heads, -1)) for part in (pool.k_proj, pool.v_proj)

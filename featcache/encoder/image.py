@@ -121,7 +121,11 @@ class ImageTower:
     def _taps(self, pictures: Tensor, precision: str) -> list[Tensor]:
         pixels = (pictures.permute(0, 3, 1, 2) - self._mean).div_(self._std)
         reduced = precision != "float32" and not self._packed
-        with torch.autocast(self.device.type, PRECISIONS[precision] if reduced else None, reduced):
+        with (
+            torch.autocast(self.device.type, PRECISIONS[precision] if reduced else None, reduced),
+            # By default, cuDNN rounds a float32 convolution's inputs as float16 would.
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        ):
             return list(tapped_forward(self._tower, pixels).values())
 
     def _prepare(self, sample: Tensor) -> None:

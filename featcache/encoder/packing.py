@@ -26,14 +26,14 @@ def pack(tower: Any, dtype: torch.dtype) -> None:
 
 
 def _pack_resnet(tower: Any, dtype: torch.dtype) -> None:
-    # The stem takes small differences of neighbouring pixels, which bfloat16 would lose.
+    # The stem and the first stage take small differences of neighbours, which bfloat16 would lose.
     for number in (1, 2, 3):
         layer = getattr(tower, f"conv{number}")
         setattr(tower, f"conv{number}", Convolution(layer, torch.float32, "relu"))
         setattr(tower, f"act{number}", nn.Identity())
     for stage in (tower.layer1, tower.layer2, tower.layer3, tower.layer4):
         for at, block in enumerate(stage):
-            stage[at] = _Bottleneck(block, dtype)
+            stage[at] = _Bottleneck(block, torch.float32 if stage is tower.layer1 else dtype)
 
 
 def _pack_transformer(tower: Any, dtype: torch.dtype) -> None:

@@ -5,7 +5,7 @@ import open_clip
 import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
-from PIL import Image
+from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 
 import featcache
@@ -216,16 +216,41 @@ def test_a_reduced_precision_stores_how_far_it_strays(
     )
 
 
-def test_a_resnet_in_bfloat16_stays_close_on_smooth_pictures(tmp_path):
-    if not has_kernels(torch.device("cpu"), torch.bfloat16):
+@pytest.mark.parametrize(
+    ("device", "precision", "lowest"),
+    [
+        ("cpu", "bfloat16", 0.999),
+        ("cpu", "float16", 0.9995),
+        ("cuda", "float16", 0.9995),
+        ("cuda", "float32", 0.9999),
+        ("mps", "float32", 0.9999),
+    ],
+)
+def test_a_resnet_stays_close_on_a_white_background(device, precision, lowest, tmp_path):
+    if not ACCELERATORS.get(device, True):
+        pytest.skip(f"no {device} device")
+    if precision == "bfloat16" and not has_kernels(torch.device(device), torch.bfloat16):
         pytest.skip("no bfloat16 kernels")
-    for at in range(4):  # small and faint, as satellite tiles are
-        tile = np.random.default_rng(at).integers(60, 80, (16, 16, 3), np.uint8)
-        Image.fromarray(tile).save(tmp_path / f"{at}.png")
-    options = {"model": "RN50/openai", "precision": "bfloat16", "device": "cpu", "batch_size": 4}
+    picture = Image.new("RGB", (224, 224), "white")
+    ImageDraw.Draw(picture).ellipse((60, 60, 130, 160), outline="black", width=6)
+    picture.save(tmp_path / "ring.png")
+    options = {"model": "RN50/openai", "precision": precision, "device": device}
     featcache.extract(tmp_path, tmp_path / "c.h5", **options)
-    (run,) = featcache.info(tmp_path / "c.h5")["provenance"]
-    assert run["lowest_cosine_to_float32"] > 0.998
+    model, pixels = reference("RN50-quickgelu", tmp_path, ["ring.png"], pretrained="openai")
+    with Cache(tmp_path / "c.h5") as cache:
+        assert lowest_cosine(cache.features(), model.encode_image(pixels)) > lowest
+
+
+def test_cudnn_may_not_round_float32_while_encoding(vit, mixed, tmp_path, monkeypatch):
+    allowed, forward = [], image.tapped_forward
+
+    def watched(*arguments):
+        allowed.append(torch.backends.cudnn.allow_tf32)
+        return forward(*arguments)
+
+    monkeypatch.setattr(image, "tapped_forward", watched)
+    featcache.extract(mixed, tmp_path / "c.h5", model=vit)
+    assert set(allowed) == {False} and torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.parametrize(("kind", "batch"), [("resnet", 4), ("vit", 32)])
