@@ -16,7 +16,11 @@ import pytest
 import featcache
 from featcache import Cache, FeatcacheError
 from featcache.prompts.llm import backends
-from featcache.prompts.llm.questions import confusable_pairs, usable_answer
+from featcache.prompts.llm.questions import (
+    confusable_pairs,
+    copies_an_example,
+    usable_answer,
+)
 from featcache.store.cache import EmbeddedPrompts
 from tests.support.processes import wait_until
 
@@ -118,6 +122,14 @@ def test_rate_limits_silence_and_bad_answers_are_retried(ask, server, own_cache)
     counts = ask(server.url, llm_model="mock", timeout=0.5)
     assert (counts["descriptions"], counts["contrastive"], len(server.requests)) == (3, 6, 9 + 4)
     assert_written_and_embedded(own_cache, "mock")
+
+
+def test_a_copy_of_the_worked_example_is_asked_for_again(ask, server, own_cache):
+    server.script = ["blue", "green", "red", "Black and white stripes.", "dry dunes with no water"]
+    assert ask(server.url, llm_model="mock")["contrastive"] == 6
+    written = own_cache.with_suffix(".prompts.toml").read_text()
+    assert "stripes" not in written and "dunes" not in written
+    assert not copies_an_example("black and white stripes", "Grevy's zebra")
 
 
 def test_answers_are_kept_and_a_rerun_asks_only_for_the_rest(ask, server, own_cache):

@@ -36,7 +36,9 @@ class Server:
         try:
             import openai
         except ImportError:
-            raise FeatcacheError('A server needs the llm extra: pip install ".[llm]".') from None
+            raise FeatcacheError(
+                'A server needs the llm extra: pip install ".[llm]" in a clone, or pip install openai.'
+            ) from None
         parts = urlsplit(url)
         if (
             parts.scheme not in ("http", "https")

@@ -44,8 +44,7 @@ def bootstrap(
     try:
         with progress("Asking", len(asks), "answers") as advance:
             for subject, confuser, chat in asks:
-                replies = (backend.answer(chat, attempt) for attempt in range(ATTEMPTS))
-                if answer := next(filter(None, map(questions.usable_answer, replies)), ""):
+                if answer := _ask(backend, chat, subject):
                     _record(content, subject, confuser, answer)
                     unsaved = True
                 else:
@@ -65,12 +64,20 @@ def bootstrap(
             write_text(path, tomli_w.dumps(content))
     if unanswered:
         report = (
-            f"{len(unanswered)} questions got only empty or rambling answers in {ATTEMPTS} tries "
+            f"{len(unanswered)} questions got no usable answer in {ATTEMPTS} tries "
             f"({name_some(unanswered, 3)}). Write those in {path}, or run the command again."
         )
         if not path.exists():
             raise FeatcacheError(report)
         say(report)
+
+
+def _ask(backend: Backend, chat: Chat, subject: ClassName) -> str:
+    for attempt in range(ATTEMPTS):
+        answer = questions.usable_answer(backend.answer(chat, attempt))
+        if answer and not questions.copies_an_example(answer, subject.wording):
+            return answer
+    return ""
 
 
 def _earlier_answers(path: Path, written_by: str) -> dict[str, Any]:

@@ -18,6 +18,11 @@ DESCRIPTION_QUESTIONS = (
     "What surrounds {} in an image?",
     "How would an expert describe an image of {}?",
 )
+# (subject, confuser, attribute)
+ATTRIBUTE_EXAMPLES = (
+    ("zebra", "horse", "black and white stripes"),
+    ("desert", "beach", "dry dunes with no water"),
+)
 REFUSAL = re.compile(r"(i'm |i am |i cannot|i can't|i don't|sorry|as an ai)", re.IGNORECASE)
 
 
@@ -39,25 +44,14 @@ def confusable_pairs(
 
 
 def description_chat(wording: str, number: int) -> Chat:
-    question = DESCRIPTION_QUESTIONS[number]
-    return _chat(
-        "Answer in one short sentence about what is visible.",
-        [
-            (
-                question.format("a lighthouse"),
-                "A lighthouse is a tall white tower with a lamp on top.",
-            )
-        ],
-        question.format(wording),
-    )
+    """With no worked example: a small model would repeat it, whatever it was asked about."""
+    question = DESCRIPTION_QUESTIONS[number].format(wording)
+    return _chat("Answer in one short sentence about what is visible.", [], question)
 
 
 def attribute_chat(subject: str, confuser: str) -> Chat:
     question = "Which visible feature does {} have that {} lacks?".format
-    examples = [
-        (question("a zebra", "a horse"), "black and white stripes"),
-        (question("a desert", "a beach"), "dry dunes with no water"),
-    ]
+    examples = [(question(f"a {a}", f"a {b}"), answer) for a, b, answer in ATTRIBUTE_EXAMPLES]
     return _chat("Answer with one short phrase.", examples, question(subject, confuser))
 
 
@@ -84,6 +78,13 @@ def usable_answer(reply: str) -> str:
     ):
         return ""
     return sentence
+
+
+def copies_an_example(attribute: str, subject: str) -> bool:
+    return any(
+        attribute.lower().rstrip(".") == answer and example not in subject.lower()
+        for example, _, answer in ATTRIBUTE_EXAMPLES
+    )
 
 
 def _chat(instruction: str, examples: list[tuple[str, str]], question: str) -> Chat:
