@@ -341,7 +341,7 @@ def fit(
         model=model,
         device=device,
     )
-    _print(fit_summary(result))
+    _print(f"{fit_summary(result, suspects)}\nWrote {output}.")
 
 
 @app.command()
@@ -367,7 +367,7 @@ def predict(
     result = adapters.predict(
         fitted, images, output, root=root, model=model, method=method, device=device
     )
-    _print(prediction_summary(result))
+    _print(f"{prediction_summary(result)}\nWrote {output}.")
 
 
 @app.command()

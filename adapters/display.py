@@ -1,6 +1,8 @@
 """How `methods`, `fit` and `predict` read on a terminal."""
 
 from collections import Counter
+from pathlib import Path
+from typing import Literal, get_args, get_origin, get_type_hints
 
 from adapters.fitted.fit import Fit
 from adapters.fitted.predict import Predictions
@@ -18,16 +20,18 @@ def method_list(methods: dict[str, type[Adapter]]) -> str:
 
 
 def method_details(kind: type[Adapter]) -> str:
-    options = [(f"--set {name_of(kind)}.{name}={value}",) for name, value in kind().options.items()]
     lines = [_idea(kind), f"Paper: {kind.paper}" * bool(kind.paper), f"Uses: {_uses(kind)}"]
-    return "\n".join(
-        filter(
-            None, [*lines, aligned([("Options, at their defaults:",), *options]) * bool(options)]
-        )
-    )
+    types = get_type_hints(kind)
+    options = [
+        (f"--set {name_of(kind)}.{name}={value}", _choices(types[name]))
+        for name, value in kind().options.items()
+    ]
+    if options:
+        lines += ["Options, at their defaults:", aligned(options)]
+    return "\n".join(filter(None, lines))
 
 
-def fit_summary(fit: Fit) -> str:
+def fit_summary(fit: Fit, suspects_file: Path | None) -> str:
     lines = [f"Fitted {fit.method} on {fit.labels_used:,} labels in {len(fit.classes):,} classes."]
     if estimate := fit.leave_one_out:
         lines.append(
@@ -43,9 +47,8 @@ def fit_summary(fit: Fit) -> str:
             (s.path, s.label, s.looks_like, f"{s.probability:.0%}")
             for s in fit.suspects[:SUSPECTS_SHOWN]
         ]
-        lines.append(
-            f"\nLabels that look wrong: {len(fit.suspects):,} (--suspects FILE.csv lists all)."
-        )
+        listed = suspects_file or "--suspects FILE.csv"
+        lines.append(f"\nLabels that look wrong: {len(fit.suspects):,} ({listed} lists all).")
         lines.append(aligned([("path", "label", "looks like", "probability"), *rows]))
     return "\n".join(lines)
 
@@ -64,6 +67,10 @@ def _calibration(calibrated: bool) -> str:
 def _uses(kind: type[Adapter]) -> str:
     needs = [name.replace("_", " ") for name, needed in vars(kind.needs).items() if needed]
     return ", ".join(name for name in needs if name != "labels") or "embedding"
+
+
+def _choices(option: object) -> str:
+    return f"one of {', '.join(get_args(option))}" if get_origin(option) is Literal else ""
 
 
 def _idea(kind: type[Adapter]) -> str:

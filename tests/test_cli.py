@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -77,10 +78,21 @@ def test_results_go_to_stdout_and_messages_to_stderr(run, images, vit, tmp_path)
     assert adapted.out.count("\ntcla ") == 2 and "50% of the labels wrong" in adapted.out
 
 
+def test_fit_and_predict_say_what_they_wrote_and_name_only_their_own_options(
+    run, cache, own_images, tmp_path
+):
+    assert run("fit", cache, "-o", tmp_path / "m.h5").out.endswith(f"Wrote {tmp_path / 'm.h5'}.\n")
+    shutil.copy(own_images / "test/red/testred0.png", own_images / "test/red/testred0_mask.png")
+    ran = run("predict", tmp_path / "m.h5", own_images / "test", "-o", tmp_path / "p.csv")
+    assert ran.out.endswith(f"Wrote {tmp_path / 'p.csv'}.\n")
+    assert "Left out 1 masks" in ran.err and "--keep-masks" not in ran.err
+
+
 def test_methods_and_data_sets_are_listed(run):
     listed = run("methods").out
     assert all(f"\n{name} " in listed for name in list_methods())
     assert "--set scan.top_k=3" in run("methods", "scan").out
+    assert "one of auto, aggressive, conservative" in run("methods", "tcla").out
     lines = {line.split()[0]: line for line in run("datasets").out.splitlines()}
     assert "mock" in lines["imagenet"] and "real images" in lines["eurosat"]
     assert "Helber" in run("datasets", "eurosat").out

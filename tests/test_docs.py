@@ -49,12 +49,16 @@ def test_your_own_method_passes_the_check_and_runs_on_the_same_draws(cache, run,
     assert ran.code == 0 and re.search(r"\nmy_method:MiddleMeans .* 100\.0\n", ran.out)
 
 
-def test_the_readmes_five_lines(images, vit, monkeypatch, capsys):
+def test_the_python_examples_run_on_their_own(images, vit, monkeypatch, capsys):
     shutil.copytree(images, "scans")
     shutil.copytree(images / "test", "new-scans")
     monkeypatch.setattr(extract_module, "DEFAULT_MODEL", str(shutil.copytree(vit, "model")))
     exec(example("README.md"), {})
     assert "layer-ridge" in capsys.readouterr().out and Path("predictions.csv").exists()
+    exec(example("docs/adapt.md"), {})
+    assert "scan" in capsys.readouterr().out
+    exec(example("docs/fit-and-predict.md"), names := {})
+    assert len(names["predictions"].labels) == 18
 
 
 def test_the_prompt_file_and_the_manifest_are_valid(vit, images):

@@ -25,12 +25,14 @@ class Selection:
         listing.entries = kept
 
 
-def list_unlabelled(root: Path, selection: Selection) -> Listing:
+def list_unlabelled(
+    root: Path, selection: Selection, to_keep_masks: str = "--keep-masks"
+) -> Listing:
     paths = find_images(root)
     masks = set() if selection.keep_masks else masks_among(paths)
     listing = Listing(root, [Entry(path) for path in paths if path not in masks])
     if masks:
-        listing.notes.append(f"Left out {len(masks)} masks (--keep-masks keeps them).")
+        listing.notes.append(f"Left out {len(masks)} masks ({to_keep_masks} keeps them).")
     selection.filter_listed(listing)
     return listing
 

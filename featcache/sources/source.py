@@ -71,7 +71,7 @@ def list_for_prediction(inputs: list[Path], root: Path | None) -> Listing:
         if not path.exists():
             raise FeatcacheError(f"{path} does not exist.")
         if path.is_dir():
-            listings.append(list_unlabelled(path, Selection()))
+            listings.append(list_unlabelled(path, Selection(), "a CSV of paths"))
         elif path.suffix.lower() in TABLE_SUFFIXES:
             listings.append(Listing(root or path.parent, read_label_table(path, Columns()).entries))
         else:
