@@ -74,7 +74,8 @@ class Builder:
             if stamp not in (None, self.discard):
                 earlier = stack.enter_context(Cache(self.output))
                 self._refuse_another_encoder(earlier)
-            inventory = Inventory(self.folder, earlier, self.model.info, plan)
+            wanted = set(plan.catalogue.images.sha256)
+            inventory = Inventory(self.folder, earlier, self.model.info, plan.views.recipe, wanted)
             if stamp_of(self.output) != stamp:  # its parts went into a cache that we have not read
                 raise OvertakenError(self.output)
             yield stamp, earlier, inventory

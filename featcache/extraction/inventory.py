@@ -1,6 +1,5 @@
 """Which rows exist already, in the earlier cache or in parts. Resume, update and shards rest on it."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +8,13 @@ import numpy as np
 
 from featcache.console import say
 from featcache.errors import DamagedFileError, FeatcacheError
-from featcache.extraction.plan import Plan
 from featcache.pixels.rules import ViewRecipe
 from featcache.store.atomic import OvertakenError
 from featcache.store.cache import Cache
-from featcache.store.container import BLOCK_BYTES
 from featcache.store.header import EncoderInfo, Provenance
 from featcache.store.parts import CLEAN, Part, PartFolder, PartHeader, RowKey, split_taps
+
+GATHERED_BYTES = 128 * 1024**2
 
 
 @dataclass(frozen=True)
@@ -28,13 +27,18 @@ class _Holder:
 
 
 class Inventory:
-    """It indexes the plan's images alone, so a shard does not hold the other shards' rows."""
+    """It indexes only the `wanted` hashes, so a shard does not hold the other shards' rows."""
 
     def __init__(
-        self, folder: PartFolder, earlier: Cache | None, encoder: EncoderInfo, plan: Plan
+        self,
+        folder: PartFolder,
+        earlier: Cache | None,
+        encoder: EncoderInfo,
+        recipe: ViewRecipe,
+        wanted: set[str],
     ) -> None:
-        self._earlier, self._taps, self._recipe = earlier, encoder.taps, plan.views.recipe
-        self._wanted = set(plan.catalogue.images.sha256)
+        self._earlier, self._taps, self._recipe = earlier, encoder.taps, recipe
+        self._wanted = wanted
         self._holders: list[_Holder] = []
         self._places: dict[RowKey, tuple[int, int]] = {}
         self._parts: list[Path] = []
@@ -57,23 +61,20 @@ class Inventory:
         return list(runs.values())
 
     def copy(self, keys: Sequence[RowKey]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        """(tap, positions in `keys`, features), a holder and a block at a time."""
-        places = np.array([self._places[key] for key in keys]).reshape(-1, 2)
-        by_holder = defaultdict(list)
-        for position, holder in enumerate(places[:, 0].tolist()):
-            by_holder[holder].append(position)
-        for at, found in by_holder.items():
-            positions = np.array(found)
-            rows, holder = places[positions, 1], self._holders[at]
-            if holder.part:
-                for tap, features in split_taps(self._read_part(holder.part, rows), self._taps):
-                    yield tap, positions, features
-            elif self._earlier:
-                for tap, width in self._taps.items():
-                    step = BLOCK_BYTES // (2 * width)
-                    for block in (slice(n, n + step) for n in range(0, len(rows), step)):
-                        name = f"{holder.prefix}/{tap}"
-                        yield tap, positions[block], self._earlier.read(name, rows[block])
+        """(tap, positions in `keys`, features), a block of neighbouring positions at a time.
+
+        Shards' rows interleave, so going part by part would write each row of each tap on its own.
+        """
+        width = sum(self._taps.values())
+        step = max(1, GATHERED_BYTES // (2 * width))
+        block = np.empty((min(step, len(keys)), width), np.float16)
+        for start in range(0, len(keys), step):
+            holders, rows = np.array([self._places[key] for key in keys[start : start + step]]).T
+            for at in np.unique(holders):
+                held = np.flatnonzero(holders == at)
+                self._gather(self._holders[at], rows[held], block, held)
+            for tap, features in split_taps(block[: len(rows)], self._taps):
+                yield tap, start + np.arange(len(rows)), features
 
     def spent_parts(self, views_stored: Sequence[RowKey]) -> list[Path]:
         """The parts to delete once the cache is whole: all but those with views it did not take."""
@@ -105,6 +106,13 @@ class Inventory:
         else:
             self._parts.append(path)
             self._add(_Holder([header.provenance], path), keys, header.recipe)
+
+    def _gather(self, holder: _Holder, rows: np.ndarray, block: np.ndarray, to: np.ndarray) -> None:
+        if holder.part:
+            block[to] = self._read_part(holder.part, rows)
+        elif self._earlier:
+            for tap, columns in split_taps(block, self._taps):
+                columns[to] = self._earlier.read(f"{holder.prefix}/{tap}", rows)
 
     def _read_part(self, path: Path, rows: np.ndarray) -> np.ndarray:
         try:

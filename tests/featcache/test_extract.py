@@ -10,6 +10,8 @@ import featcache
 from featcache import Cache, FeatcacheError
 from featcache.catalogue import scan
 from featcache.encoder import model as model_module
+from featcache.extraction import inventory
+from featcache.store.writer import RowWriter
 from tests.support.caches import assert_same_rows, contents
 from tests.support.pictures import save
 
@@ -186,6 +188,27 @@ def test_shards_too_small_to_hold_a_class_or_a_split_encode_just_what_is_wanted(
     assert sum(encoded) == extract("fresh.h5", **options).encoded
     assert_same_rows(contents(tmp_path / "c.h5"), contents(tmp_path / "fresh.h5"))
     assert not (tmp_path / "c.h5.parts").exists()
+
+
+def test_interleaved_rows_are_assembled_in_long_runs(extract, own_images, tmp_path, monkeypatch):
+    extract(views=1)
+    for number in range(20):
+        save(own_images / f"train/red/new{number}.png")
+    for index in range(3):
+        extract(shard=f"{index}/3")
+    extract("fresh.h5", views=1)
+    row_bytes = 2 * sum(featcache.info(tmp_path / "c.h5")["encoder"]["taps"].values())
+    monkeypatch.setattr(inventory, "GATHERED_BYTES", 16 * row_bytes)
+    written, put = [], RowWriter.put
+
+    def watched(writer, name, rows, values):
+        written.extend([rows.tolist()] * (name == "visual/embedding"))
+        put(writer, name, rows, values)
+
+    monkeypatch.setattr(RowWriter, "put", watched)
+    assert extract().encoded == 0
+    assert written == [list(range(at, min(at + 16, 74))) for at in range(0, 74, 16)]
+    assert_same_rows(contents(tmp_path / "c.h5"), contents(tmp_path / "fresh.h5"))
 
 
 def test_shards_update_a_cache_but_not_one_of_another_data_set(extract, own_images, vit, tmp_path):
