@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import adaptation, extraction, imagenet_size, scaling
+from benchmarks import adaptation, assembly, extraction, imagenet_size, scaling
 from benchmarks.measures import Bench
 from featcache.devices import pick_device
 
@@ -13,6 +13,7 @@ PARTS = {
     "adaptation": adaptation.run,
     "imagenet": imagenet_size.run,
     "scaling": scaling.run,
+    "assembly": assembly.run,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="See docs/speed.md.")

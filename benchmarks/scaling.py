@@ -23,11 +23,18 @@ def run(bench: Bench) -> None:
             (folder / f"class{at % 10}").mkdir(parents=True, exist_ok=True)
             # Bytes after a JPEG's end give each file a hash of its own.
             (folder / f"class{at % 10}" / f"{at}.jpg").write_bytes(encoded.getvalue() + b"%d" % at)
-        output = bench.scratch / f"{count}.h5"
-        found.append(
-            command("extract", folder, "-o", output, "--model", model, "--device", bench.device)
-        )
-        seconds, peak = (value - first for value, first in zip(found[-1], found[0], strict=True))
-        line = f"{count:,} images: {found[-1][0]:.1f} s, {found[-1][1] / 1e6:,.0f} MB"
-        extra = f"; beyond start-up, {1000 * seconds / count:.2f} ms and {peak / count:,.0f} bytes an image"
-        print(line + extra * (count > COUNTS[0]), flush=True)
+        options = ["--model", model, "--device", bench.device]
+        found.append(command("extract", folder, "-o", bench.scratch / f"{count}.h5", *options))
+        _show(f"{count:,} images", count, found[-1], found[0])
+    shard = command(
+        "extract", folder, "-o", bench.scratch / "shard.h5", *options, "--shard", "0/64"
+    )
+    _show(f"one shard of 64, of {COUNTS[-1]:,} images", COUNTS[-1], shard, found[0])
+
+
+def _show(title: str, count: int, cost: tuple[float, int], start_up: tuple[float, int]) -> None:
+    line = f"{title}: {cost[0]:.1f} s, {cost[1] / 1e6:,.0f} MB"
+    if cost is not start_up:
+        seconds, peak = ((ours - least) / count for ours, least in zip(cost, start_up, strict=True))
+        line += f"; beyond start-up, {1000 * seconds:.2f} ms and {peak:,.0f} bytes an image"
+    print(line, flush=True)
