@@ -95,7 +95,8 @@ def encode_jobs(
     jobs: Sequence[Job], loader: PixelLoader, tower: ImageTower, workers: int | None, timing: Timing
 ) -> Generator[Encoded, None, None]:
     """Each batch is queued before the one before it is fetched, so that a GPU never idles."""
-    started = asked = time.monotonic()
+    asked = time.monotonic()
+    started = asked - timing.seconds
     behind: deque[tuple[Decoded, Callable[[], np.ndarray]]] = deque()
     with progress("Encoding", sum(len(job.views) for job in jobs), "images") as advance:
 
@@ -104,7 +105,8 @@ def encode_jobs(
             features = result()
             _refuse_non_finite(features, decoded.keys, jobs, tower.precision)
             advance(decoded.rows_asked)
-            timing.rows += len(features)
+            # Both at once, since a rival run can end this pass after any batch.
+            timing.rows, timing.seconds = timing.rows + len(features), time.monotonic() - started
             return Encoded(decoded.keys, features, decoded.unreadable)
 
         for decoded in _decode(_Batches(loader, _batched(jobs, tower.batch_size)), tower, workers):
@@ -117,7 +119,6 @@ def encode_jobs(
             asked = time.monotonic()
         if behind:
             yield finish_oldest()
-    timing.seconds += time.monotonic() - started
 
 
 def _no_rows() -> np.ndarray:

@@ -11,6 +11,8 @@ from featcache import Cache, FeatcacheError
 from featcache.catalogue import scan
 from featcache.encoder import model as model_module
 from featcache.extraction import inventory
+from featcache.store.atomic import OvertakenError
+from featcache.store.parts import PartWriter
 from featcache.store.writer import RowWriter
 from tests.support.caches import assert_same_rows, contents
 from tests.support.pictures import save
@@ -226,6 +228,19 @@ def test_the_run_that_assembles_refuses_what_the_shards_lost(extract, own_images
     assert sum(extract(shard=f"{index}/2").encoded for index in range(2)) == 54 - 8
     with pytest.raises(FeatcacheError, match="8 of 54 files cannot be used"):
         extract()
+
+
+def test_a_run_overtaken_in_its_only_pass_still_gives_its_rate(extract, monkeypatch, capsys):
+    add = PartWriter.add
+
+    def overtaken(parts, *_):
+        monkeypatch.setattr(PartWriter, "add", add)
+        extract()
+        raise OvertakenError(parts)
+
+    monkeypatch.setattr(PartWriter, "add", overtaken)
+    assert extract(batch_size=4).encoded == 4
+    assert "Encoded 4 images at " in capsys.readouterr().err
 
 
 def test_views_in_parts_survive_an_assembly_that_forgot_to_ask_for_them(extract):
