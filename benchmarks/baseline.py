@@ -8,8 +8,9 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 from benchmarks.measures import Bench
+from featcache.extraction.stream import MOST_WORKERS
 
-BATCH_SIZE, MOST_WORKERS = 32, 16
+BATCH_SIZE = 32
 
 
 def images_a_second(bench: Bench, architecture: str, tuned: bool = False) -> float:

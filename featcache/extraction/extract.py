@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from featcache.catalogue.census import Census, take_census
@@ -125,8 +126,20 @@ def extract(
         split_file_sha256=found.listing.split_file_sha256,
     )
 
+    @cache
+    def whole_catalogue() -> Catalogue:
+        scanned = scan(found.listing)
+        return (
+            scanned.keep_per_class(train_per_class, loader.usable) if train_per_class else scanned
+        )
+
     def plan_for(share: Shard | None) -> Plan:
-        catalogue = _catalogue(found.listing, share, train_per_class, loader)
+        if share is None:
+            catalogue = whole_catalogue()
+        elif train_per_class:  # which images come first in a class depends on every file's hash
+            catalogue = whole_catalogue().share(share.owns)
+        else:
+            catalogue = scan_share(found.listing, share.owns)
         with _open_earlier(updated) as earlier:
             if earlier:
                 _refuse_another_data_set(earlier, found.listing, catalogue)
@@ -135,29 +148,20 @@ def extract(
     if loaded is None or target is None:
         plan = plan_for(None)
         plan = plan.without(find_unreadable(plan, loader))
-        encoded, size, target = 0, expected_bytes(plan, tap_widths(spec, preprocessing)), None
+        encoded, whole = 0, True
+        size, target = expected_bytes(plan, tap_widths(spec, preprocessing)), None
     else:
         builder = Builder(target, loaded, loader, precision, batch_size, workers, discard)
         plan = _build(builder, plan_for, share)
         encoded, whole = builder.timing.rows, not isinstance(plan.catalogue, Share)
         size, target = (target.stat().st_size, target) if whole else (0, None)
     census = take_census(plan.catalogue.images, found.classes, plan.catalogue.skipped)
-    if size or not (share and share.under_torchrun):  # there, rank 0 speaks for all
+    if whole or not (share and share.under_torchrun):  # there, rank 0 speaks for all
         if preview:
             draw_preview(Path(preview), plan.catalogue, loader, view_info.per_training_image > 0)
-        for finding in census.findings() if size else census.losses():
+        for finding in census.findings() if whole else census.losses():
             say(finding)
     return Extraction(target, census, encoded, size)
-
-
-def _catalogue(
-    listing: Listing, share: Shard | None, train_per_class: int | None, loader: PixelLoader
-) -> Catalogue:
-    if not train_per_class:
-        return scan_share(listing, share.owns) if share else scan(listing)
-    # Which images come first in a class depends on every file's hash.
-    kept = scan(listing).keep_per_class(train_per_class, loader.usable)
-    return kept.share(share.owns) if share else kept
 
 
 def _build(builder: Builder, plan_for: Callable[[Shard | None], Plan], share: Shard | None) -> Plan:
@@ -210,19 +214,14 @@ def _choose_views(
 
 
 def _refuse_another_data_set(earlier: Cache, listing: Listing, catalogue: Catalogue) -> None:
-    before, now = earlier.images, catalogue.images
+    before, now = set(earlier.images.sha256), set(catalogue.images.sha256)
     listed = (entry.path for entry in listing.entries)
-    if (
-        len(now)
-        and set(before.sha256).isdisjoint(now.sha256)
-        and set(before.path).isdisjoint(listed)
-    ):
+    if now and before.isdisjoint(now) and set(earlier.images.path).isdisjoint(listed):
         raise FeatcacheError(
             f"{earlier.path} holds another data set ({earlier.header.dataset.name}), with none of "
             "these images. Choose another output, or pass --overwrite."
         )
-    dropped = len(set(before.sha256) - set(now.sha256))
-    if dropped and not isinstance(catalogue, Share):
+    if not isinstance(catalogue, Share) and (dropped := len(before - now)):
         say(f"{dropped:,} images of {earlier.path} have changed or gone, and will leave it.")
 
 
