@@ -150,8 +150,9 @@ def test_the_branches_are_section_3_3(literal):
             expected = (
                 adapted.expand_as(own) if literal else own + adapted - unit(layer_norm(v, (32,)))
             )
-            found = net.adapted_keys().unit()[task.labels == c]
-            assert torch.allclose(found, unit(expected), atol=1e-5)
+            moved, rows = net.adapted_keys(), task.labels == c
+            assert torch.allclose(moved.frozen[rows] + moved.shifts[c], expected, atol=1e-5)
+            assert torch.allclose(moved.unit()[rows], unit(expected), atol=1e-5)
 
 
 def test_the_losses_are_as_written():
