@@ -1,6 +1,7 @@
 """All that a method is given. It holds nothing about the test images."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,30 @@ def class_means(values: Tensor, labels: Tensor, classes: int) -> Tensor:
     return class_sums(values, labels, classes) / counts[:, None]
 
 
+def balanced_weights(labels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """[rows]: weights with a mean of 1 that give the same total to each class that is present."""
+    counts = torch.bincount(labels)
+    mean_count = len(labels) / max(int(counts.count_nonzero()), 1)
+    return mean_count / counts[labels].to(dtype)
+
+
+def members_by_size(sets: Tensor) -> Iterator[Tensor]:
+    """sets: [rows], each row's class or group. Yields their rows as [sets, size], for each size."""
+    sizes = torch.bincount(sets)
+    by_set, starts = sets.argsort(stable=True), sizes.cumsum(0) - sizes
+    for size in filter(None, sizes.unique().tolist()):
+        yield by_set[starts[sizes == size, None] + torch.arange(size, device=sets.device)]
+
+
+def rank_in_class(labels: Tensor, generator: torch.Generator) -> Tensor:
+    """[rows]: each row's place in a shuffle of its class. `rank < k` draws up to k per class."""
+    shuffled = torch.randperm(len(labels), generator=generator).to(labels.device)
+    by_class = shuffled[labels[shuffled].argsort(stable=True)]
+    counts = torch.bincount(labels)
+    class_starts = counts.cumsum(0) - counts
+    return by_class.argsort() - class_starts[labels]
+
+
 @dataclass(frozen=True)
 class Sentences:
     """Raw embeddings [sentences, width], each one's class, and the class it is set against or -1."""
@@ -36,7 +61,10 @@ class Sentences:
 
 @dataclass(frozen=True)
 class Prompts:
-    """The cache's prompt sets. `templates` and `negative` are always there."""
+    """The classes' wordings, and the cache's prompt sets.
+
+    With no text, `sets` is empty. Otherwise `templates` and `negative` are always there.
+    """
 
     wordings: list[str]
     sets: dict[str, Sentences]
@@ -64,7 +92,7 @@ class Prompts:
 
 
 @dataclass(frozen=True)
-class Head:
+class ProjectionHead:
     """The image tower's final norm and projection."""
 
     norm_weight: Tensor
@@ -80,15 +108,32 @@ class Head:
         return features @ self.projection + self.projection_bias
 
 
+Head = ProjectionHead  # the name that dataset.py imports
+
+
 @dataclass(frozen=True)
 class Validation:
+    """Labelled images outside the support, on which a method may pick its settings."""
+
     features: Features
     labels: Tensor
 
 
 @dataclass(frozen=True)
 class Task:
-    """labels, groups: [support]. Images of one patient or scene have the same group number."""
+    """One classification problem, as a method's `fit` receives it.
+
+    Attributes:
+        support: the features of the labelled images. Empty only for methods that use no labels.
+        labels: [support], each image's class number.
+        groups: [support]. Images of one patient or scene have the same number.
+        prompts: the classes' wordings, and their text embeddings if the encoder has any.
+        seed: of `generator()`.
+        modality: such as "ct" or "x-ray"; empty if unknown.
+        head: takes a block's features into the text's space, if the encoder has such a head.
+        validation: images to pick settings on, if the user allows any.
+        text_tower: the live text encoder, for a method whose `needs` ask for it.
+    """
 
     support: Features
     labels: Tensor
@@ -96,7 +141,7 @@ class Task:
     prompts: Prompts
     seed: int = 0
     modality: str = ""
-    head: Head | None = None
+    head: ProjectionHead | None = None
     validation: Validation | None = None
     text_tower: "TextTower | None" = None
 
@@ -106,23 +151,35 @@ class Task:
 
     @cached_property
     def counts(self) -> Tensor:
-        """[classes]: support images in each; never zero."""
+        """[classes]: support images in each; never zero for a method that uses labels."""
         return torch.bincount(self.labels, minlength=self.classes)
 
     @property
     def shots(self) -> float:
-        """The mean number of support images a class."""
+        """The mean number of support images per class."""
         return len(self.labels) / self.classes
+
+    @cached_property
+    def equal_classes(self) -> bool:
+        """Whether every class has the same number of support images."""
+        return bool(self.counts.min() == self.counts.max())
 
     @cached_property
     def balance(self) -> Tensor:
         """[support]: weights that give each class the same total. All 1 when classes are equal."""
-        return self.shots / self.counts[self.labels]
+        return balanced_weights(self.labels)
 
     def one_hot(self) -> Tensor:
         """[support, classes]."""
         zeros = torch.zeros(len(self.labels), self.classes, device=self.labels.device)
         return zeros.scatter_(1, self.labels[:, None], 1.0)
+
+    def take(self, images: Tensor) -> "Task":
+        """The same problem with only some of the support, given by position."""
+        support = self.support.take(images)
+        return replace(
+            self, support=support, labels=self.labels[images], groups=self.groups[images]
+        )
 
     def generator(self) -> torch.Generator:
         """On the CPU, so that every device draws the same numbers."""

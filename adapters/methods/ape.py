@@ -5,14 +5,14 @@ from typing import Annotated, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from adapters.episodes.features import Features
 from adapters.episodes.task import Task, class_sums
+from adapters.methods.base import Saves
 from adapters.methods.key_cache import tuning_rows
 from adapters.methods.search import steps_up_to
-from adapters.methods.tip_adapter import KeyCache
+from adapters.methods.tip_adapter import CACHE_STATE, KeyCache
 from adapters.methods.training import Schedule, adamw, learnt, train
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -23,7 +23,9 @@ def refined_channels(
 ) -> Tensor:
     """The channels on which classes agree least and texts vary most."""
     classes, width = text.shape
-    means = (text + class_sums(keys, task.labels, classes)) / (task.counts[:, None] + 1)
+    sums = text + class_sums(keys, task.labels, classes)  # a class's text counts as one more key
+    means = sums / (task.counts[:, None] + 1)  # [classes, width]
+    # By channel, the mean product over all pairs of different classes.
     agreement = (means.sum(0).square() - means.square().sum(0)) / (classes * (classes - 1))
     merit = variance_weight * text.var(0) - (1 - variance_weight) * agreement
     return merit.topk(max(1, round(share * width))).indices
@@ -32,6 +34,7 @@ def refined_channels(
 @dataclass(kw_only=True, eq=False)
 class _Refined(KeyCache):
     paper = "Zhu et al., ICCV 2023"
+    link = "https://arxiv.org/abs/2304.01195"
 
     alpha: NonNegativeFloat = 2.0
     most_alpha: PositiveFloat = 7.0
@@ -46,7 +49,16 @@ class _Refined(KeyCache):
 
 @dataclass(kw_only=True, eq=False)
 class Ape(_Refined):
-    """Tip-Adapter on the most telling channels, with keys weighted by how far text misses them."""
+    """Tip-Adapter on the most telling channels, with keys weighted by how far text misses them.
+
+    Options:
+        channels: the share of the channels that is kept.
+        variance_weight: how much the texts' variance counts in choosing them.
+        gamma: how much more a key counts for being missed by the text.
+        most_gamma: the end of its grid, with validation images. The rest are `KeyCache`'s.
+    """
+
+    saves = Saves.of(*CACHE_STATE, "channels_")
 
     gamma: NonNegativeFloat = 0.1
     most_gamma: PositiveFloat = 1.0
@@ -54,8 +66,9 @@ class Ape(_Refined):
     def fit(self, task: Task) -> Self:
         self.channels_ = self._start_refined(task)
         self.keys_ = self._refine(self.keys_)
-        right = (self.keys_ @ self._refine(self.text_).T).softmax(1).gather(1, task.labels[:, None])
-        divergence = ((1 + 1e-6) / (right[:, 0] + 1e-6)).log2()
+        zero_shot = (self.keys_ @ self._refine(self.text_).T).softmax(1)  # [support, classes]
+        of_own_class = zero_shot.gather(1, task.labels[:, None])[:, 0]
+        divergence = ((1 + 1e-6) / (of_own_class + 1e-6)).log2()  # KL from the one-hot label
         gammas = steps_up_to(self.most_gamma, 20, start=0) if task.validation else [self.gamma]
         values = [task.balance * (gamma * divergence).exp() for gamma in gammas]
         self.values_ = values[0]
@@ -69,9 +82,37 @@ class Ape(_Refined):
         return self.keys_ @ self._refine(queries).T
 
 
+class ApeResiduals(nn.Module):
+    """One residual per class, which moves its text and its keys, and one weight per key."""
+
+    def __init__(self, text: Tensor, keys: Tensor, channels: Tensor, task: Task) -> None:
+        super().__init__()
+        self.text, self.keys, self.channels = nn.Buffer(text), nn.Buffer(keys), nn.Buffer(channels)
+        self.labels, self.balance = nn.Buffer(task.labels), nn.Buffer(task.balance)
+        self.residual = learnt(text.new_zeros(task.classes, len(channels)))
+        self.weights = learnt(torch.ones_like(task.balance))
+
+    def forward(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The text [classes, width], the keys [support, width] and their values [support]."""
+        shift = torch.zeros_like(self.text).index_copy(1, self.channels, self.residual)
+        text = self.text + shift
+        keys = self.keys + shift.index_select(0, self.labels)
+        return text, keys, self.balance * self.weights
+
+
 @dataclass(kw_only=True, eq=False)
 class ApeT(_Refined):
-    """APE with a learnt residual a class on the refined channels, and a learnt weight a key."""
+    """APE with a learnt residual per class on the refined channels, and a learnt weight per key.
+
+    Options:
+        channels: the share of the channels that is kept.
+        variance_weight: how much the texts' variance counts in choosing them.
+        epochs: passes over the support.
+        rate: the learning rate.
+        eps: AdamW's epsilon. The rest are `KeyCache`'s.
+    """
+
+    saves = Saves.of(*CACHE_STATE)
 
     channels: Share = 0.8
     variance_weight: Share = 0.8
@@ -81,30 +122,20 @@ class ApeT(_Refined):
 
     def fit(self, task: Task) -> Self:
         channels = self._start_refined(task)
-        text, keys = self.text_, self.keys_
-        residual = learnt(text.new_zeros(task.classes, len(channels)))
-        weights = learnt(torch.ones_like(task.balance))
+        network = ApeResiduals(self.text_, self.keys_, channels, task)
+        pool = normalize(task.support.views(), dim=2)
 
         def score(queries: Tensor) -> Tensor:
-            apply()
-            return self._score(queries)
+            text, keys, values = network()
+            return self._logits_from(queries, text, keys @ queries.T, values)
 
-        def apply() -> None:
-            shift = torch.zeros_like(text).index_copy(1, channels, residual)
-            self.text_, self.keys_ = text + shift, keys + shift.index_select(0, task.labels)
-            self.values_ = task.balance * weights
-
-        def checkpoint(rows: Features) -> Tensor:
-            return score(rows.unit())
-
-        pool = normalize(task.support.views(), dim=2)
         train(
             task,
-            adamw([residual, weights], self.rate, self.eps, decay=0.1),
+            adamw(network.parameters(), self.rate, self.eps, decay=0.1),
             Schedule.of_epochs(task, self.epochs, 256),
             lambda batch: batch.cross_entropy(score(batch.of(pool))),
-            checkpoint_by=checkpoint,
+            checkpoint_by=lambda features: score(features.unit()),
         )
-        apply()
+        self.text_, self.keys_, self.values_ = network()
         self._search(task, tuning_rows(task, or_support=False))
         return self

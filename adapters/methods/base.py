@@ -1,6 +1,6 @@
 """The contract that every method keeps (docs/own-method.md)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -9,39 +9,91 @@ from torch import Tensor
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import Task
+from featcache.errors import FeatcacheError, name_some
 
 if TYPE_CHECKING:
     from featcache.encoder.text import TextTower
 
+# Stored name to attribute. Every method saves these, and a file may lack any of them.
+SAVED_BY_ALL = {"temperature_": "temperature_", "notes_": "notes_", "class_bias_": "class_bias_"}
+
 
 @dataclass(frozen=True)
 class Needs:
-    """What the runner supplies beyond the final embedding. Views come if the cache has them."""
+    """What a method must be given beyond the final embedding.
+
+    Attributes:
+        layers: the features of every layer.
+        views: random crops of the support images, if the cache has any.
+        query_views: random crops of the images to be scored.
+        text_tower: the live text encoder.
+        labels: a labelled support. If false, the support may be empty.
+        text: text embeddings of the classes. If false, `task.prompts.sets` may be empty.
+    """
 
     layers: bool = False
     views: bool = False
     query_views: bool = False
     text_tower: bool = False
     labels: bool = True
+    text: bool = True
+
+
+@dataclass(frozen=True)
+class Saves:
+    """What a method writes to a model file.
+
+    Attributes:
+        version: raise it when the stored names or their meaning change, and convert the older
+            states by overriding `Adapter.restore`.
+        attributes: stored name to attribute. Users' files hold the stored names, so those stay
+            when an attribute is renamed.
+    """
+
+    version: int
+    attributes: Mapping[str, str]
+
+    @classmethod
+    def of(cls, *names: str, version: int = 1, **renamed: str) -> "Saves":
+        """`names` are stored under the attribute's own name; `renamed` is stored="attribute"."""
+        return cls(version, {name: name for name in names} | renamed)
 
 
 @dataclass(kw_only=True, eq=False)
 class Adapter:
-    """A dataclass whose fields are its options. What it learns goes in attributes ending in `_`.
+    """A few-shot method: a dataclass whose fields are its options, with `fit` and `logits`.
 
-    Those may be tensors, dictionaries of tensors, or anything that JSON holds; they are what a
-    fitted file stores.
+    What it learns goes in attributes ending in `_`. Those may be tensors, dictionaries of tensors,
+    or anything that JSON holds.
+
+    Class attributes:
+        needs: what it must be given.
+        paper, link: the paper's citation and its address; empty if there is none.
+        saves: what a model file stores. It is not inherited: a class that does not declare its
+            own saves every attribute that ends in `_`.
+        revision: raise it when the method's scores change, so that a study never mixes old runs
+            with new ones.
+
+    Attributes:
+        temperature_: divides the logits; None if the probabilities are uncalibrated.
+        class_bias_: [classes], added to the logits to offset unequal classes; usually None.
+        notes_: choices to show in the results.
     """
 
     needs: ClassVar[Needs] = Needs()
     paper: ClassVar[str] = ""
+    link: ClassVar[str] = ""
+    saves: ClassVar[Saves | None] = None
+    revision: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
-        self.temperature_: float | None = None  # set by a method that calibrates its probabilities
-        self.notes_: dict[str, str | float] = {}  # choices to show in the results
+        self.temperature_: float | None = None
+        self.class_bias_: Tensor | None = None
+        self.notes_: dict[str, str | float] = {}
         self.text_tower: TextTower | None = None
 
     def fit(self, task: Task) -> Self:
+        """Learn from the task, leaving it unchanged."""
         raise NotImplementedError
 
     def logits(self, features: Features) -> Tensor:
@@ -66,14 +118,19 @@ class Adapter:
         return []
 
     def left_out_logits(self) -> Tensor | None:
-        """[support, classes]: each support image as scored without itself; NaN where unknown."""
+        """[support, classes]: each support image as scored without its group; NaN where unknown."""
         return None
 
     def log_probabilities(self, logits: Tensor) -> Tensor:
-        """log_softmax, precise enough near certainty that confident images still rank."""
+        """[..., classes], after the class bias and the temperature. Predict by its argmax."""
+        if self.class_bias_ is not None:
+            logits = logits + self.class_bias_.to(logits)
         top, best = logits.max(-1, keepdim=True)
         shifted = (logits - top) / (self.temperature_ or 1.0)
-        return shifted - shifted.exp().scatter_(-1, best, 0.0).sum(-1, keepdim=True).log1p()
+        # log1p of the other classes' share keeps its digits near certainty, so that confident
+        # images still rank.
+        others = shifted.exp().scatter_(-1, best, 0.0).sum(-1, keepdim=True)
+        return shifted - others.log1p()
 
     @property
     def options(self) -> dict[str, Any]:
@@ -81,7 +138,42 @@ class Adapter:
 
     @property
     def state(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if is_learnt(name)}
+        """What a model file stores of this fit, by stored name."""
+        attributes = self._saved_attributes(list(vars(self)))
+        return {name: getattr(self, attribute) for name, attribute in attributes.items()}
+
+    def restore(self, state: dict[str, Any], version: int) -> None:
+        """Become the fit whose `state` was saved under `version`, or raise FeatcacheError."""
+        method = type(self).__name__
+        if version > self.saved_version():
+            raise FeatcacheError(
+                f"This {method} was saved by a newer release (version {version} of its state, "
+                f"where this release reads up to {self.saved_version()}). Upgrade, or fit it again."
+            )
+        attributes = self._saved_attributes(list(state))
+        if unknown := state.keys() - attributes.keys():
+            raise FeatcacheError(
+                f"The saved {method} holds {name_some(sorted(unknown))}, which is not a learnt "
+                "value of that method."
+            )
+        if missing := attributes.keys() - state.keys() - SAVED_BY_ALL.keys():
+            raise FeatcacheError(f"The saved {method} lacks {name_some(sorted(missing))}.")
+        self.temperature_, self.class_bias_, self.notes_ = None, None, {}
+        for name, value in state.items():
+            setattr(self, attributes[name], value)
+
+    @classmethod
+    def saved_version(cls) -> int:
+        """The version to store beside `state`."""
+        declared = vars(cls).get("saves")
+        return declared.version if declared else 1
+
+    @classmethod
+    def _saved_attributes(cls, candidates: list[str]) -> dict[str, str]:
+        """Stored name to attribute: as declared, or else the candidates that end in `_`."""
+        if declared := vars(cls).get("saves"):
+            return {**SAVED_BY_ALL, **declared.attributes}
+        return {name: name for name in candidates if is_learnt(name)}
 
 
 def is_learnt(name: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from adapters.episodes.task import Task, class_means
@@ -23,17 +23,49 @@ def propagate(text: Tensor, nodes: Tensor) -> Tensor:
     """
     unit = normalize(nodes, dim=1)
     links = (normalize(text, dim=1) @ unit.T).clamp(min=0)
-    own_degree = 2 + links.sum(1, keepdim=True)
-    node_degrees = (unit @ unit.T).clamp(min=0).sum(1) + 1 + links
-    return 2 * text / own_degree + (links / (own_degree * node_degrees).sqrt()) @ nodes
+    # A node's link to itself is 2: its own cosine, and the identity that the convolution adds.
+    own_degree = 2 + links.sum(1, keepdim=True)  # [classes, 1]
+    among_nodes = (unit @ unit.T).clamp(min=0)
+    node_degrees = among_nodes.sum(1) + 1 + links  # [classes, nodes]
+    scaled_links = links / (own_degree * node_degrees).sqrt()
+    return 2 * text / own_degree + scaled_links @ nodes
+
+
+class DualGraph(nn.Module):
+    """One graph convolution over the classes' texts, and one over their mean images."""
+
+    def __init__(
+        self, text: Tensor, images: Tensor, beta: float, generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        width = text.shape[1]
+        self.text, self.beta = nn.Buffer(text), beta
+        # The graphs are fixed, so they are propagated once: [2, classes, width].
+        self.propagated = nn.Buffer(torch.stack([propagate(text, text), propagate(text, images)]))
+        self.weights = random_weights((2, width, width), width, generator, text.device)
+        self.bias = learnt(torch.zeros_like(self.propagated))
+
+    def forward(self) -> Tensor:
+        """The class vectors: [classes, width]."""
+        from_text, from_images = (self.propagated @ self.weights + self.bias).tanh()
+        from_graphs = torch.lerp(from_images, from_text, TEXT_GRAPH_SHARE)
+        return torch.lerp(from_graphs, self.text, self.beta)
 
 
 @dataclass(kw_only=True, eq=False)
 class GraphAdapter(CosineClassifier):
-    """Adjusts each class's text by one graph convolution over the texts and one over the images."""
+    """Adjusts each class's text by one graph convolution over the texts and one over the images.
+
+    Options:
+        beta: the share of the original text in the result.
+        epochs: passes over the support.
+        rate: the learning rate.
+    """
 
     paper = "Li et al., NeurIPS 2023"
+    link = "https://arxiv.org/abs/2309.13625"
     needs = Needs(views=True)
+    saves = CosineClassifier.saves
 
     beta: Annotated[float, Field(ge=0, le=1)] = 0.6
     epochs: PositiveInt = 100
@@ -42,15 +74,7 @@ class GraphAdapter(CosineClassifier):
     def fit(self, task: Task) -> Self:
         text = task.prompts.raw_means()
         images = class_means(task.support.views().mean(1), task.labels, task.classes)
-        gathered = torch.stack([propagate(text, text), propagate(text, images)])
-        width = text.shape[1]
-        weights = random_weights((2, width, width), width, task.generator(), text.device)
-        bias = learnt(torch.zeros_like(gathered))
-
-        def class_vectors() -> Tensor:
-            from_text, from_images = (gathered @ weights + bias).tanh()
-            return torch.lerp(torch.lerp(from_images, from_text, TEXT_GRAPH_SHARE), text, self.beta)
-
-        optimiser = torch.optim.Adam([weights, bias], self.rate, weight_decay=5e-4, fused=True)
+        network = DualGraph(text, images, self.beta, task.generator())
+        optimiser = torch.optim.Adam(network.parameters(), self.rate, weight_decay=5e-4, fused=True)
         schedule = Schedule.of_epochs(task, self.epochs, 256, warm_up=True)
-        return self.keep(learn_class_vectors(task, class_vectors, optimiser, schedule), task)
+        return self.keep(learn_class_vectors(task, network, optimiser, schedule), task)

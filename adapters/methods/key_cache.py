@@ -26,7 +26,8 @@ def cache_scores(
 
     affinity: [keys, queries]; values, labels: [keys]. Returns [queries, classes].
     """
-    return class_sums((beta * (affinity - 1)).exp() * values[:, None], labels, classes).T
+    kernel = (beta * (affinity - 1)).exp()
+    return class_sums(kernel * values[:, None], labels, classes).T
 
 
 def confidence_weights(keys: Tensor, task: Task) -> Tensor:
@@ -34,10 +35,12 @@ def confidence_weights(keys: Tensor, task: Task) -> Tensor:
 
     Returns [support], with a mean of 1 in each class.
     """
-    counts = task.counts[task.labels]
-    sums = class_sums(keys, task.labels, task.classes)[task.labels]
-    weights = (((sums - keys) * keys).sum(1) / (counts - 1).clamp(min=1)).exp()
-    return weights / class_means(weights[:, None], task.labels, task.classes)[task.labels, 0]
+    mates = (task.counts[task.labels] - 1).clamp(min=1)
+    sum_of_mates = class_sums(keys, task.labels, task.classes)[task.labels] - keys
+    mean_cosine = (sum_of_mates * keys).sum(1) / mates  # [support]
+    weights = mean_cosine.exp()
+    mean_weight = class_means(weights[:, None], task.labels, task.classes)[:, 0]  # [classes]
+    return weights / mean_weight[task.labels]
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,14 @@ def tuning_rows(task: Task, *, or_support: bool) -> TuningRows | None:
     rows = torch.randperm(len(task.labels), generator=task.generator())[:MOST_HELD_OUT]
     rows = rows.to(task.labels.device)
     left_out = task.groups[:, None] == task.groups[rows]
-    if (class_sums((~left_out).float(), task.labels, task.classes) == 0).any():
+    if (_keys_remaining(left_out, task) == 0).any():
         return None
     return TuningRows(task.support.unit()[rows], task.labels[rows], left_out)
+
+
+def _keys_remaining(left_out: Tensor, task: Task) -> Tensor:
+    """[rows, classes]: how many keys each class has once a row's own are left out."""
+    return class_sums((~left_out).float(), task.labels, task.classes).T
 
 
 def search_cache(
@@ -77,14 +85,12 @@ def search_cache(
     if rows.left_out is not None:
         affinity = affinity.masked_fill(rows.left_out, -torch.inf)
         # Without this, a row's own class would be a key short, and always at a disadvantage.
-        rescale = task.counts / class_sums((~rows.left_out).float(), task.labels, task.classes).T
+        rescale = task.counts / _keys_remaining(rows.left_out, task)
 
     def candidates() -> Iterator[tuple[tuple[float, float, int], Tensor]]:
         for beta in betas:
-            cached = [
-                (cache_scores(affinity, v, task.labels, task.classes, beta) * rescale).contiguous()
-                for v in values
-            ]
+            cached = [cache_scores(affinity, v, task.labels, task.classes, beta) for v in values]
+            cached = [(scores * rescale).contiguous() for scores in cached]
             for alpha in alphas:
                 for index, scores in enumerate(cached):
                     yield (beta, alpha, index), torch.add(zero_shot, scores, alpha=alpha)

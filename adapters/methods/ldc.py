@@ -8,37 +8,47 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
-from torch.nn.functional import batch_norm, l1_loss, layer_norm, normalize, relu
+from torch.nn.functional import l1_loss, normalize
 
 from adapters.episodes.features import Features, block_taps
 from adapters.episodes.task import Task
-from adapters.methods.base import Adapter, Needs
+from adapters.methods.base import Adapter, Needs, Saves
+from adapters.methods.ldc_network import Heads, LdcNetwork, starting_weights
 from adapters.methods.search import best_of
-from adapters.methods.training import Batch, Schedule, adamw, learnt, random_weights, train
+from adapters.methods.training import Batch, Schedule, adamw, train
 from featcache.store.header import EMBEDDING
 
-LEVEL_SHARES = (0.1, 0.2, 0.3, 0.4)
-VIT_HIDDEN = 2048
+BLEND_GRID = [step / 50 for step in range(51)]
 
 
-def four_levels(taps: Mapping[str, int]) -> tuple[list[str], bool]:
-    """The end of each stage of a convolutional tower, or blocks 6, 8, 10 and 12 of a ViT's 12."""
-    blocks = block_taps(taps, "mean")
-    stage_ends = list({taps[tap]: tap for tap in blocks}.values())
-    if len(stage_ends) >= 4:
-        return stage_ends[-4:], True
-    return [blocks[max(round(len(blocks) * sixths / 6) - 1, 0)] for sixths in (3, 4, 5, 6)], False
+def four_levels(widths: Mapping[str, int]) -> tuple[list[str], bool]:
+    """The end of each stage of a convolutional tower, or blocks 6, 8, 10 and 12 of a ViT's 12.
+
+    Also returns whether the tower is convolutional, which shows in its changes of width.
+    """
+    blocks = block_taps(widths, "mean")
+    last_of_each_width = {widths[layer]: layer for layer in blocks}
+    if len(last_of_each_width) >= 4:
+        return list(last_of_each_width.values())[-4:], True
+    depths = [max(round(len(blocks) * sixths / 6), 1) for sixths in (3, 4, 5, 6)]
+    return [blocks[depth - 1] for depth in depths], False
 
 
 @dataclass(kw_only=True, eq=False)
 class LdcPooled(Adapter):
-    """LDC's two heads on four pooled layers. The original needs token maps."""
+    """LDC's two heads on four pooled layers. The original needs token maps.
+
+    Options:
+        epochs: passes over the support.
+        rate: the learning rate.
+    """
 
     paper = "Li et al., CVPR 2025"
+    link = "https://arxiv.org/abs/2504.12104"
     needs = Needs(layers=True, views=True)
+    saves = Saves.of("levels_", "convolutional_", "text_", "weights_", "blend_")
 
     epochs: PositiveInt = 50
     rate: PositiveFloat = 1e-4
@@ -46,83 +56,41 @@ class LdcPooled(Adapter):
     def fit(self, task: Task) -> Self:
         self.levels_, self.convolutional_ = four_levels(task.support.taps)
         self.text_ = task.prompts.logit_scale * task.prompts.classifier()
-        self._initialise(task)
-        pools = {tap: task.support.views(tap) for tap in {EMBEDDING, *self.levels_}}
+        self.weights_ = starting_weights(
+            [task.support.taps[layer] for layer in self.levels_],
+            self.text_,
+            task.head.projection if task.head else None,
+            self.convolutional_,
+            task.generator(),
+        )
+        network = LdcNetwork(self.weights_, self.convolutional_)
+        embeddings = task.support.views()
+        levels = [task.support.views(layer) for layer in self.levels_]
 
         def loss(batch: Batch) -> Tensor:
-            rows = {tap: batch.of(pool) for tap, pool in pools.items()}
-            zero_shot, layered, deconfused, gate = self._heads(rows, training=True)
-            heads = layered, deconfused, torch.lerp(deconfused, layered, gate)
-            closeness = l1_loss(layered, zero_shot) + l1_loss(deconfused, zero_shot)
-            return closeness + sum(map(batch.cross_entropy, heads))
+            zero_shot = self._zero_shot(batch.of(embeddings))
+            heads = network([batch.of(pool) for pool in levels], zero_shot)
+            closeness = l1_loss(heads.layered, zero_shot) + l1_loss(heads.deconfused, zero_shot)
+            three_logits = heads.layered, heads.deconfused, heads.blended()
+            return closeness + sum(map(batch.cross_entropy, three_logits))
 
-        parameters = [weights for weights in self.weights_.values() if weights.requires_grad]
-        optimiser = adamw(parameters, self.rate, eps=1e-4, decay=1e-4)
+        optimiser = adamw(network.parameters(), self.rate, eps=1e-4, decay=1e-4)
         train(task, optimiser, Schedule.of_epochs(task, self.epochs, 64), loss)
         self.blend_: float | None = None
         if task.validation:
-            _, layered, deconfused, _ = self._heads(task.validation.features, training=False)
-            blends = ((n / 50, torch.lerp(deconfused, layered, n / 50)) for n in range(51))
+            heads = self._heads(task.validation.features)
+            blends = ((share, heads.blended(share)) for share in BLEND_GRID)
             self.blend_ = best_of(blends, task.validation.labels)
         self.notes_ = {"blend": "learnt gate" if self.blend_ is None else self.blend_}
         return self
 
     def logits(self, features: Features) -> Tensor:
-        _, layered, deconfused, gate = self._heads(features, training=False)
-        return deconfused + (gate if self.blend_ is None else self.blend_) * (layered - deconfused)
+        return self._heads(features).blended(self.blend_)
 
-    def _initialise(self, task: Task) -> None:
-        generator, (classes, width) = task.generator(), self.text_.shape
-        taps, device = task.support.taps, self.text_.device
-        self.weights_: dict[str, Tensor] = {}
+    def _heads(self, features: Features) -> Heads:
+        network = LdcNetwork(self.weights_, self.convolutional_).eval()
+        levels = [features[layer] for layer in self.levels_]
+        return network(levels, self._zero_shot(features[EMBEDDING]))
 
-        def add(name: str, inputs: int, hidden: int, outputs: int = 0) -> None:
-            ones = torch.ones(hidden, device=device)
-            parts = {"in": random_weights((inputs, hidden), inputs, generator, device)}
-            parts |= {
-                "scale": learnt(ones),
-                "shift": learnt(0 * ones),
-                "mean": 0 * ones,
-                "var": ones,
-            }
-            if outputs:
-                parts["out"] = random_weights((hidden, outputs), hidden, generator, device)
-            self.weights_ |= {f"{name}.{part}": values for part, values in parts.items()}
-
-        fused = taps[self.levels_[-1]]
-        for level, tap in enumerate(self.levels_):
-            add(f"level{level}", taps[tap], fused)
-        frozen = task.head.projection if task.head and len(task.head.projection) == fused else None
-        self.weights_["projection"] = (
-            random_weights((fused, width), fused, generator, device) if frozen is None else frozen
-        )
-        add("layered", width, width if self.convolutional_ else VIT_HIDDEN, classes)
-        add("from_logits", classes, width, width)
-        add("from_features", width, width, width)
-        add("deconfused", width, width, classes)
-        add("gate", width, width, 1)
-
-    def _heads(
-        self, rows: Features | Mapping[str, Tensor], training: bool
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """z0, z_maf and z_icd, each [images, classes], and the gate [images, 1]."""
-        weights = self.weights_
-
-        def hidden(name: str, inputs: Tensor, by_batch: bool = True) -> Tensor:
-            values = inputs @ weights[f"{name}.in"]
-            mean, var, *affine = (weights[f"{name}.{p}"] for p in ("mean", "var", "scale", "shift"))
-            if by_batch:
-                return relu(batch_norm(values, mean, var, affine[0], affine[1], training))
-            return relu(layer_norm(values, values.shape[1:], affine[0], affine[1]))
-
-        def mlp(name: str, inputs: Tensor) -> Tensor:
-            return hidden(name, inputs) @ weights[f"{name}.out"]
-
-        levels = [
-            share * hidden(f"level{level}", rows[tap], self.convolutional_)
-            for level, (tap, share) in enumerate(zip(self.levels_, LEVEL_SHARES, strict=True))
-        ]
-        fused = torch.stack(levels).sum(0) @ weights["projection"]
-        zero_shot = normalize(rows[EMBEDDING], dim=1) @ self.text_.T
-        change = mlp("deconfused", mlp("from_logits", zero_shot) + mlp("from_features", fused))
-        return zero_shot, mlp("layered", fused), zero_shot + change, mlp("gate", fused).sigmoid()
+    def _zero_shot(self, embeddings: Tensor) -> Tensor:
+        return normalize(embeddings, dim=1) @ self.text_.T

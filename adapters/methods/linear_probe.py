@@ -15,7 +15,7 @@ from torch import Tensor
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import Task, Validation
-from adapters.methods.base import Adapter
+from adapters.methods.base import Adapter, Needs, Saves
 from adapters.methods.search import validation_score
 from featcache.store.header import EMBEDDING
 
@@ -26,16 +26,23 @@ REFERENCE_NORM = 10.0
 
 @dataclass(kw_only=True, eq=False)
 class LinearProbe(Adapter):
-    """Logistic regression on the embedding. Uses no text."""
+    """Logistic regression on the embedding. Uses no text.
+
+    Options:
+        c: the inverse penalty for embeddings of norm 10, as a ViT's are. It is scaled to their
+            real norm. With validation images, it is searched.
+    """
 
     paper = "Radford et al., ICML 2021"
+    link = "https://arxiv.org/abs/2103.00020"
+    needs = Needs(text=False)
+    saves = Saves.of("weights_", "bias_")
 
-    # The inverse penalty for embeddings of norm 10 (ViT's); a ResNet's are five times shorter.
     c: PositiveFloat = 10.0
 
     def fit(self, task: Task) -> Self:
         mean_square = float(task.support[EMBEDDING].square().sum(1).mean())
-        c = self.c * REFERENCE_NORM**2 / mean_square
+        c = self.c * REFERENCE_NORM**2 / (mean_square or 1.0)
         if task.validation:
             c = 10 ** self._search(task, task.validation)
         self._solve(task, c)
@@ -54,9 +61,11 @@ class LinearProbe(Adapter):
             warnings.simplefilter("ignore", ConvergenceWarning)  # 1,000 iterations is the recipe
             warnings.filterwarnings("ignore", "The number of unique classes")  # one shot
             model.fit(features.double().cpu().numpy(), task.labels.cpu().numpy())
-        weights, bias = (torch.tensor(v).to(features) for v in (model.coef_, model.intercept_))
+        weights = torch.tensor(model.coef_).to(features)
+        bias = torch.tensor(model.intercept_).to(features)
         if task.classes == 2:  # scikit-learn gives the log-odds of the second class alone
-            weights, bias = torch.cat([-weights, weights]) / 2, torch.cat([-bias, bias]) / 2
+            weights = torch.cat([-weights, weights]) / 2
+            bias = torch.cat([-bias, bias]) / 2
         self.weights_, self.bias_ = weights, bias
 
     def _search(self, task: Task, validation: Validation) -> float:
@@ -70,6 +79,7 @@ class LinearProbe(Adapter):
         winner: float = max(COARSE_EXPONENTS, key=score)
         low, high = winner - 1, winner + 1
         for _ in range(HALVINGS):
-            winner, middle = max((low, high), key=score), (low + high) / 2
+            winner = max((low, high), key=score)
+            middle = (low + high) / 2
             low, high = (low, middle) if winner == low else (middle, high)
         return winner

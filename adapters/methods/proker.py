@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import Task, Validation
-from adapters.methods.base import Adapter, Needs
+from adapters.methods.base import Adapter, Needs, Saves
 from adapters.methods.key_cache import support_keys
 from adapters.methods.search import best_of
 from featcache.limits import refuse_past
@@ -25,10 +25,19 @@ MOST_ROWS = 20_000
 
 @dataclass(kw_only=True, eq=False)
 class ProKeR(Adapter):
-    """Kernel ridge regression on what the zero-shot cosines get wrong."""
+    """Kernel ridge regression on what the zero-shot cosines get wrong.
+
+    Options:
+        beta, ridge: the kernel's sharpness and lambda; by default the authors' for the nearest
+            number of shots. With validation images, both are searched.
+        least_beta, most_beta, betas: the ends of beta's grid, and its number of points.
+        least_ridge, most_ridge, ridges: the same for lambda.
+    """
 
     paper = "Bendou et al., CVPR 2025"
+    link = "https://arxiv.org/abs/2501.11175"
     needs = Needs(views=True)
+    saves = Saves.of("text_", "keys_", "gains_", "beta_")
 
     beta: PositiveFloat | None = None
     ridge: PositiveFloat | None = None
@@ -41,20 +50,24 @@ class ProKeR(Adapter):
 
     def fit(self, task: Task) -> Self:
         refuse_past(MOST_ROWS, len(task.labels), "support images", "proker")
-        views = task.support.views()
+        views = task.support.views()  # [support, views, width]
         separate = views.shape[0] * views.shape[1] <= MOST_VIEW_ROWS
         self.keys_ = normalize(views, dim=2).flatten(0, 1) if separate else support_keys(task)
         self.text_ = task.prompts.classifier()
-        targets = task.one_hot().repeat_interleave(len(self.keys_) // len(views), 0)
-        residual = (targets - self.keys_ @ self.text_.T).double()
-        cosines = (self.keys_ @ self.keys_.T).double()
-        beta, ridge = CARRIED_OVER[min(CARRIED_OVER, key=lambda k: abs(math.log(k / task.shots)))]
+        keys_per_image = len(self.keys_) // len(views)
+        targets = task.one_hot().repeat_interleave(keys_per_image, 0)
+        residual = (targets - self.keys_ @ self.text_.T).double()  # [keys, classes]
+        cosines = (self.keys_ @ self.keys_.T).double()  # [keys, keys]
+
+        nearest_shots = min(CARRIED_OVER, key=lambda shots: abs(math.log(shots / task.shots)))
+        beta, ridge = CARRIED_OVER[nearest_shots]
         self.beta_, ridge = self.beta or beta, self.ridge or ridge
         if task.validation:
             grid = self._grid(cosines, residual, task.validation)
             self.beta_, ridge = best_of(grid, task.validation.labels)
         # (I + K / lambda)^-1, as in the paper: lambda times the textbook solution.
-        system = cosines.sub_(1).mul_(self.beta_).exp_().div_(ridge)
+        kernel = cosines.sub_(1).mul_(self.beta_).exp_()  # in place, as it may take gigabytes
+        system = kernel.div_(ridge)
         system.diagonal().add_(1)
         self.gains_ = torch.cholesky_solve(residual, torch.linalg.cholesky(system)).float()
         self.notes_ = {
@@ -66,9 +79,8 @@ class ProKeR(Adapter):
 
     def logits(self, features: Features) -> Tensor:
         queries = features.unit()
-        return (
-            queries @ self.text_.T + (self.beta_ * (queries @ self.keys_.T - 1)).exp() @ self.gains_
-        )
+        kernel = (self.beta_ * (queries @ self.keys_.T - 1)).exp()  # [queries, keys]
+        return queries @ self.text_.T + kernel @ self.gains_
 
     def _grid(
         self, cosines: Tensor, residual: Tensor, validation: Validation
@@ -78,6 +90,8 @@ class ProKeR(Adapter):
         zero_shot, affinity = queries @ self.text_.T, (queries @ self.keys_.T).double()
         for beta in torch.linspace(self.least_beta, self.most_beta, self.betas).tolist():
             spectrum, axes = torch.linalg.eigh((beta * (cosines - 1)).exp())
-            left, right = (beta * (affinity - 1)).exp() @ axes, axes.T @ residual
+            kernel_on_axes = (beta * (affinity - 1)).exp() @ axes  # [queries, keys]
+            residual_on_axes = axes.T @ residual  # [keys, classes]
             for ridge in torch.linspace(self.least_ridge, self.most_ridge, self.ridges).tolist():
-                yield (beta, ridge), zero_shot + left @ (right / (1 + spectrum / ridge)[:, None])
+                gains = residual_on_axes / (1 + spectrum / ridge)[:, None]
+                yield (beta, ridge), zero_shot + kernel_on_axes @ gains

@@ -1,18 +1,76 @@
 """What SCAN learns beyond SimNL: the style bank, the cross-attention and the visual branch (3.3)."""
 
 import math
-from functools import reduce
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import layer_norm, normalize, relu
 
 from adapters.episodes.task import Task, class_means
-from adapters.methods.dual import Residuals, ShiftedKeys
+from adapters.methods.dual_network import Frozen, Residuals, ShiftedKeys
 from adapters.methods.training import learnt, random_weights
 from featcache.kernels import product
 
 KEY_WIDTH = 64  # of the attention's queries and keys; its values keep the full width
+
+
+class StyleBank(nn.Module):
+    """Section 3.3.1: each text picks a mixture of learnt style vectors, which start at zero."""
+
+    def __init__(
+        self, width: int, styles: int, generator: torch.Generator, device: torch.device
+    ) -> None:
+        super().__init__()
+        hidden = max(width // 4, 1)
+        self.into_hidden = random_weights((width, hidden), width, generator, device)
+        self.into_styles = random_weights((hidden, styles), hidden, generator, device)
+        self.bank = learnt(torch.zeros(styles, width, device=device))
+
+    def forward(self, texts: Tensor) -> Tensor:
+        """[texts, width] to what is added to them, [texts, width]."""
+        hidden = relu(product(texts, self.into_hidden))
+        shares = (hidden @ self.into_styles).softmax(1)  # [texts, styles]
+        return shares @ self.bank
+
+
+class CrossAttention(nn.Module):
+    """Section 3.3.1: the texts attend to the support. Unless `literal`, the output starts at zero."""
+
+    def __init__(
+        self, width: int, literal: bool, generator: torch.Generator, device: torch.device
+    ) -> None:
+        super().__init__()
+        identity = torch.eye(width, device=device)
+        self.query = random_weights((width, KEY_WIDTH), width, generator, device)
+        self.key = random_weights((KEY_WIDTH, width), width, generator, device)
+        self.value = learnt(identity)
+        self.output = learnt(identity if literal else torch.zeros_like(identity))
+
+    def forward(self, texts: Tensor, images: Tensor) -> Tensor:
+        """texts: [texts, width]. images: [support, width]. Returns [texts, width]."""
+        queries = product(texts, self.query) / math.sqrt(KEY_WIDTH)  # [texts, KEY_WIDTH]
+        keys = product(self.key, images.T)  # [KEY_WIDTH, support]
+        shares = product(queries, keys).softmax(1)  # [texts, support]
+        # Averaging before the value projection is the same, and there are fewer texts than images.
+        averaged = product(shares, images)
+        values = product(averaged, self.value)
+        return product(values, self.output)
+
+
+class VisualBranch(nn.Module):
+    """Section 3.3.2: W_v LayerNorm(v_c + r_c) for each class's prototype v_c, normalised."""
+
+    def __init__(self, prototypes: Tensor) -> None:
+        super().__init__()
+        width = prototypes.shape[1]
+        self.prototypes = nn.Buffer(prototypes)
+        self.untrained = nn.Buffer(normalize(layer_norm(prototypes, (width,)), dim=1))
+        self.projection = learnt(torch.eye(width, device=prototypes.device))
+
+    def forward(self, residuals: Tensor) -> Tensor:
+        """[classes, width] to unit [classes, width]."""
+        enhanced = layer_norm(self.prototypes + residuals, residuals.shape[1:])
+        return normalize(product(enhanced, self.projection), dim=1)
 
 
 class ScanNetwork(Residuals):
@@ -20,7 +78,7 @@ class ScanNetwork(Residuals):
 
     def __init__(
         self,
-        frozen: tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
+        frozen: Frozen,
         task: Task,
         *,
         styles: int,
@@ -28,49 +86,27 @@ class ScanNetwork(Residuals):
         visual: bool,
         literal: bool,
     ) -> None:
-        super().__init__(*frozen)
-        self._literal = literal
-        width, device, generator = self.keys.shape[1], self.keys.device, task.generator()
-        identity = torch.eye(width, device=device)
-        self.style: list[Tensor] = []
-        if styles:
-            hidden = max(width // 4, 1)
-            self.style = [
-                random_weights((width, hidden), width, generator, device),
-                random_weights((hidden, styles), hidden, generator, device),
-                learnt(identity.new_zeros(styles, width)),
-            ]
-        self.attention: list[Tensor] = []
-        if attention:
-            shapes = (width, KEY_WIDTH), (KEY_WIDTH, width)
-            self.attention = [random_weights(shape, width, generator, device) for shape in shapes]
-            self.attention += [learnt(identity), learnt(identity if literal else 0 * identity)]
-        self.visual = [learnt(identity)] if visual else []
-        self._prototypes = class_means(self.keys, self.labels, task.classes)
-        self._at_the_start = normalize(layer_norm(self._prototypes, (width,)), dim=1)
-
-    def positive_parameters(self) -> list[Tensor]:
-        return [*super().positive_parameters(), *self.style, *self.attention, *self.visual]
+        super().__init__(frozen)
+        width, device, generator = frozen.keys.shape[1], frozen.keys.device, task.generator()
+        prototypes = class_means(frozen.keys, frozen.labels, task.classes)
+        self.literal = literal
+        self.style = StyleBank(width, styles, generator, device) if styles else None
+        self.attention = CrossAttention(width, literal, generator, device) if attention else None
+        self.visual = VisualBranch(prototypes) if visual else None
 
     def adapted_texts(self) -> Tensor:
         texts = super().adapted_texts()
         if self.style:
-            into_hidden, into_styles, bank = self.style
-            shares = relu(product(self.texts.flatten(0, 1), into_hidden)) @ into_styles
-            texts = texts + (shares.softmax(1) @ bank).view_as(texts)
+            texts = texts + self.style(self.texts.flatten(0, 1)).view_as(texts)
         if self.attention:
-            query, key, value, output = self.attention
-            asked = product(texts.flatten(0, 1), query) / math.sqrt(KEY_WIDTH)
-            scores = product(asked, product(key, self.keys.T))
-            attended = reduce(product, [scores.softmax(1), self.keys, value, output]).view_as(texts)
-            texts = attended if self._literal else texts + attended
+            attended = self.attention(texts.flatten(0, 1), self.keys).view_as(texts)
+            texts = attended if self.literal else texts + attended
         return texts
 
     def adapted_keys(self) -> ShiftedKeys:
         if not self.visual:
             return super().adapted_keys()
-        enhanced = layer_norm(self._prototypes + self.on_keys, self.keys.shape[1:])
-        prototypes = normalize(product(enhanced, self.visual[0]), dim=1)
-        if self._literal:
+        prototypes = self.visual(self.on_keys)
+        if self.literal:
             return ShiftedKeys(torch.zeros_like(self.keys), prototypes, self.labels)
-        return ShiftedKeys(self.keys, prototypes - self._at_the_start, self.labels)
+        return ShiftedKeys(self.keys, prototypes - self.visual.untrained, self.labels)

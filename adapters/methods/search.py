@@ -7,32 +7,28 @@ import torch
 from torch import Tensor
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import Validation
+from adapters.episodes.task import Validation, balanced_weights
 
 Candidate = TypeVar("Candidate")
-
-
-def _row_weights(labels: Tensor) -> Tensor:
-    counts = torch.bincount(labels)
-    return 1 / (counts[labels] * counts.count_nonzero()).double()
+DECIMALS = 12  # equal scores must tie, whatever the order of their sums
 
 
 def validation_score(validation: Validation, logits: Callable[[Features], Tensor]) -> float:
     """Balanced accuracy."""
+    labels = validation.labels
     predicted = torch.cat([logits(block).argmax(1) for _, block in validation.features.blocks()])
-    return round(
-        float(_row_weights(validation.labels) @ (predicted == validation.labels).double()), 12
-    )
+    shares = balanced_weights(labels, torch.float64) / len(labels)
+    return round(float(shares @ (predicted == labels).double()), DECIMALS)
 
 
 def best_of(candidates: Iterable[tuple[Candidate, Tensor]], labels: Tensor) -> Candidate:
     """The first candidate whose logits [rows, classes] have the highest balanced accuracy."""
-    weights = _row_weights(labels)
+    shares = balanced_weights(labels, torch.float64) / len(labels)
     settings, scores = [], []
     for setting, logits in candidates:
         settings.append(setting)
-        scores.append(weights @ (logits.argmax(1) == labels).double())
-    return settings[int(torch.stack(scores).round(decimals=12).argmax())]
+        scores.append(shares @ (logits.argmax(1) == labels).double())
+    return settings[int(torch.stack(scores).round(decimals=DECIMALS).argmax())]
 
 
 def steps_up_to(end: float, count: int, start: float = 0.1) -> list[float]:

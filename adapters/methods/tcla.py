@@ -4,9 +4,8 @@ Class prototypes from the most separable layers give a basis, and a ridge regres
 basis to corrections of the zero-shot logits. Equation numbers are the paper's.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, Self
 
 import torch
@@ -16,9 +15,11 @@ from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features, block_taps
 from adapters.episodes.task import Task, class_means, class_sums
-from adapters.methods.base import Adapter, Needs
-from adapters.methods.calibration import fit_temperature, held_out_folds
+from adapters.methods.base import Adapter, Needs, Saves
+from adapters.methods.class_bias import fit_temperature
+from adapters.methods.held_out import ENOUGH_PER_CLASS, held_out_folds
 from adapters.methods.prototypes import ClassMembers, separability
+from adapters.methods.text_alignment import aligned_text, visual_prototypes
 from featcache.kernels import dot_products
 from featcache.store.header import EMBEDDING
 
@@ -35,18 +36,46 @@ def residual_map(basis: Tensor, residual: Tensor, ridge: float) -> Tensor:
     """
     gram = basis.T @ basis
     gram.diagonal().add_(ridge)
-    mapping = torch.cholesky_solve(basis.T @ residual, torch.linalg.cholesky(gram))
+    mapping = torch.cholesky_solve(basis.T @ residual, torch.linalg.cholesky(gram))  # eq. 17
     predicted = basis @ mapping
-    eta = (residual * predicted).sum() / (predicted.square().sum() + EPSILON)
+    eta = (residual * predicted).sum() / (predicted.square().sum() + EPSILON)  # eq. 18
     return eta * mapping
 
 
 @dataclass(kw_only=True, eq=False)
 class Tcla(Adapter):
-    """Multi-layer prototypes correct the zero-shot logits, in closed form."""
+    """Multi-layer prototypes correct the zero-shot logits, in closed form.
+
+    Options:
+        mode: `conservative` softens the basis and damps the correction (eq. 13, 14 and 20).
+            `auto` is conservative for CT and MRI, and aggressive otherwise.
+        layers: K, how many layers are chosen.
+        keep_last: whether the last block is always among them.
+        beta: the sharpness of the prototype kernel (eq. 6).
+        beta_text: the sharpness of the sentences' weights (eq. 9).
+        gamma: how fast a class's spread lowers its reliability (eq. 14).
+        ridge: lambda of eq. 17.
+        token: a layer's feature: its class token, or the mean of its patches.
+        renormalise: whether prototypes and texts are normalised again after averaging.
+        final_norm: whether a layer passes the encoder's last norm before its projection (eq. 8).
+        descriptions: whether the descriptions join the templates in eq. 9.
+        zero_shot_scale: the zero-shot logits are this times the cosines.
+        stage: the paper's ablation: (a) the last layer's prototypes, (b) several layers,
+            (c) also the aligned text, (d) the whole method.
+    """
 
     paper = "TCLA: Training-Free Class-wise Logit Adaptation for Medical Vision-Language Models"
     needs = Needs(layers=True)
+    saves = Saves.of(
+        "candidates_",
+        "layer_scores_",
+        "layers_",
+        "layer_weights_",
+        "prototypes_",
+        "reliability_",
+        "text_",
+        "correction_",
+    )
 
     mode: Literal["auto", "aggressive", "conservative"] = "auto"
     layers: PositiveInt = 4
@@ -62,52 +91,49 @@ class Tcla(Adapter):
     zero_shot_scale: PositiveFloat = 1.0
     stage: Literal["a", "b", "c", "d"] = "d"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._left_out: Tensor | None = None
+
     def fit(self, task: Task) -> Self:
         mode = self.mode
         if mode == "auto":
             mode = "conservative" if task.modality in CONSERVATIVE_MODALITIES else "aggressive"
         conservative = mode == "conservative" and self.stage == "d"
-        sample_weights = self._select_layers(task)
-        self.reliability_ = torch.stack(
-            [self._reliability(task, tap, conservative) for tap in self.layers_]
-        )
-        aligned = self._aligned_text(task) if self.stage in "cd" else task.prompts.classifier()
-        self.text_ = self.zero_shot_scale * aligned
-        self.notes_ = {"mode": mode, "layers": " ".join(self.layers_)}
 
-        zero_shot = task.support.unit() @ self.text_.T
+        sample_weights = self._select_layers(task)  # eq. 1 to 4
+        self.text_ = self.zero_shot_scale * self._class_texts(task)  # eq. 8 to 11
+        reliabilities = [self._reliability(task, layer, conservative) for layer in self.layers_]
+        self.reliability_ = torch.stack(reliabilities)  # [layers, classes]
+
+        features = [task.support.unit(layer) for layer in self.layers_]
+        zero_shot = task.support.unit() @ self.text_.T  # [support, classes]
         residual = (task.one_hot() - zero_shot).double()  # eq. 16
-        strength = task.shots / (task.shots + 1) if conservative else 1.0  # eq. 20
-        features = [task.support.unit(tap) for tap in self.layers_]
+        strength = task.shots / (task.shots + 1) if conservative else 1.0  # mu of eq. 20
+        basis = self._support_basis(list(self.prototypes_.values()), features)
+        self.correction_ = self._correction(basis, residual, strength)
 
-        def correct(prototypes: Iterable[Tensor], rows: Tensor | slice) -> tuple[Tensor, Tensor]:
-            """The whole support's basis, and the correction as fitted on `rows`."""
-            basis = self._basis(list(map(dot_products, prototypes, features))).T
-            if self.stage != "d":  # the ablation adds the sharp basis as it is
-                return basis, torch.eye(task.classes, device=basis.device)
-            return basis, strength * residual_map(
-                basis[rows].double(), residual[rows], self.ridge
-            ).float()
-
-        _, self.correction_ = correct(self.prototypes_.values(), slice(None))
-
-        # Prototypes and ridge are fitted again without each fold. Layers and text stay as they are.
+        # For the temperature, the prototypes and the ridge are fitted again without each fold.
+        # The layers, the sample weights and the text stay as they are.
         folds, known = held_out_folds(task.labels, task.groups, MOST_FOLDS)
         left_out = torch.full_like(zero_shot, torch.nan)
-        for fold in folds[known].unique().tolist():
-            kept, out = folds != fold, (folds == fold) & known
-            weights = [sample_weights[tap] * kept for tap in self.layers_]
-            basis, correction = correct(
-                map(partial(self._prototypes, task), features, weights), kept
-            )
-            left_out[out] = zero_shot[out] + basis[out] @ correction
-            if (folds[known] <= fold).sum() >= ENOUGH_HELD_OUT:
-                break
+        for fold in _enough_folds(folds[known], task):
+            kept = folds != fold
+            prototypes = [
+                self._prototypes(task, rows, sample_weights[layer] * kept)
+                for layer, rows in zip(self.layers_, features, strict=True)
+            ]
+            basis = self._support_basis(prototypes, features)
+            correction = self._correction(basis[kept], residual[kept], strength)
+            out = ~kept & known
+            left_out[out] = zero_shot[out] + basis[out] @ correction  # eq. 19
+
         scored = left_out[:, 0].isfinite()
-        self._left_out = left_out if scored.any() else None
-        self.temperature_ = (
-            fit_temperature(left_out[scored], task.labels[scored]) if scored.any() else None
-        )
+        self._left_out, self.temperature_ = None, None
+        if scored.any():
+            self._left_out = left_out
+            self.temperature_ = fit_temperature(left_out[scored], task.labels[scored])
+        self.notes_ = {"mode": mode, "layers": " ".join(self.layers_)}
         return self
 
     def logits(self, features: Features) -> Tensor:
@@ -115,100 +141,116 @@ class Tcla(Adapter):
 
     @classmethod
     def logits_of_many(cls, fitted: Sequence[Self], features: Features) -> Tensor:
-        """Eq. 5 and 19, with one product a layer for all the draws that chose it."""
-        classes = len(fitted[0].text_)
+        """Eq. 5 and 19, with one product per layer for all the draws that chose it."""
 
-        def products(vectors: list[Tensor], tap: str) -> Tensor:
-            return dot_products(torch.cat(vectors), features.unit(tap)).unflatten(0, (-1, classes))
+        def cosines(vectors: list[Tensor], layer: str) -> Tensor:
+            """vectors: [classes, width] for each draw. Returns [draws, classes, images]."""
+            products = dot_products(torch.cat(vectors), features.unit(layer))
+            return products.unflatten(0, (len(vectors), -1))
 
-        logits = products([tcla.text_ for tcla in fitted], EMBEDDING)  # [draws, classes, images]
-        affinities: dict[tuple[int, str], Tensor] = {}
-        for tap in {tap for tcla in fitted for tap in tcla.layers_}:
-            draws = [at for at, tcla in enumerate(fitted) if tap in tcla.layers_]
-            found = products([fitted[at].prototypes_[tap] for at in draws], tap)
-            affinities.update(zip([(at, tap) for at in draws], found, strict=True))
-        for at, tcla in enumerate(fitted):
-            basis = tcla._basis([affinities[at, tap] for tap in tcla.layers_])
-            logits[at].addmm_(tcla.correction_.T, basis)
+        affinities: list[dict[str, Tensor]] = [{} for _ in fitted]
+        for layer in {layer for tcla in fitted for layer in tcla.layers_}:
+            draws = [draw for draw, tcla in enumerate(fitted) if layer in tcla.layers_]
+            prototypes = [fitted[draw].prototypes_[layer] for draw in draws]
+            for draw, affinity in zip(draws, cosines(prototypes, layer), strict=True):
+                affinities[draw][layer] = affinity  # eq. 5
+
+        logits = cosines([tcla.text_ for tcla in fitted], EMBEDDING)
+        for draw, tcla in enumerate(fitted):
+            basis = tcla._basis([affinities[draw][layer] for layer in tcla.layers_])
+            logits[draw].addmm_(tcla.correction_.T, basis)  # eq. 19
         return logits.mT
 
     def left_out_logits(self) -> Tensor | None:
         return self._left_out
 
     def explain(self, features: Features) -> dict[str, Tensor]:
-        chosen = torch.tensor([tap in self.layers_ for tap in self.candidates_])
-        return {"layer_scores": self.layer_scores_, "layers_chosen": chosen.float()}
+        chosen = self.layer_scores_.new_tensor([name in self.layers_ for name in self.candidates_])
+        return {"layer_scores": self.layer_scores_, "layers_chosen": chosen}
 
     def _select_layers(self, task: Task) -> dict[str, Tensor]:
-        """Eq. 1 to 4. Returns each layer's sample weights."""
+        """Eq. 1 to 4. Returns each layer's sample weights, [support]."""
         self.candidates_ = block_taps(task.support.taps, self.token)
-        members = ClassMembers(task.labels, task.counts)
+        members = ClassMembers(task.labels)
         sample_weights, prototypes, scores = {}, {}, []
-        for tap in self.candidates_:
-            features = task.support.unit(tap)
-            sample_weights[tap] = members.sample_weights(features)
-            prototypes[tap] = self._prototypes(task, features, sample_weights[tap])
-            scores.append(separability(normalize(prototypes[tap], dim=1)))
+        for layer in self.candidates_:
+            features = task.support.unit(layer)
+            sample_weights[layer] = members.sample_weights(features)
+            prototypes[layer] = self._prototypes(task, features, sample_weights[layer])
+            scores.append(separability(normalize(prototypes[layer], dim=1)))  # eq. 2 and 3
         self.layer_scores_ = torch.stack(scores)
+
         ranked = self.layer_scores_.argsort(descending=True, stable=True).tolist()
         if self.keep_last or self.stage == "a":
-            ranked.sort(key=lambda at: at != len(scores) - 1)
-        chosen = sorted(ranked[: 1 if self.stage == "a" else self.layers])
+            last = len(ranked) - 1
+            ranked.remove(last)
+            ranked.insert(0, last)
+        count = 1 if self.stage == "a" else self.layers
+        chosen = sorted(ranked[:count])
+
         self.layers_ = [self.candidates_[at] for at in chosen]
-        self.layer_weights_ = normalize(self.layer_scores_[chosen].clamp(min=1e-9), p=1, dim=0)
-        self.prototypes_ = {tap: prototypes[tap] for tap in self.layers_}
+        self.prototypes_ = {layer: prototypes[layer] for layer in self.layers_}
+        chosen_scores = self.layer_scores_[chosen].clamp(min=1e-9)
+        self.layer_weights_ = chosen_scores / chosen_scores.sum()  # omega of eq. 4
         return sample_weights
 
     def _prototypes(self, task: Task, features: Tensor, weights: Tensor) -> Tensor:
-        """Eq. 1: [classes, width]."""
+        """Eq. 1. features: [support, width]. weights: [support]. Returns [classes, width]."""
         sums = class_sums(features * weights[:, None], task.labels, task.classes)
         if self.renormalise:
             return normalize(sums, dim=1)
-        return sums / class_sums(weights, task.labels, task.classes).clamp(min=EPSILON)[:, None]
+        totals = class_sums(weights, task.labels, task.classes)
+        return sums / totals.clamp(min=EPSILON)[:, None]
 
-    def _reliability(self, task: Task, tap: str, conservative: bool) -> Tensor:
+    def _class_texts(self, task: Task) -> Tensor:
+        """t_c of eq. 11: [classes, width]."""
+        sets = ("templates", "descriptions") if self.descriptions else ("templates",)
+        sentences, labels = task.prompts.pooled(*sets)
+        nothing_to_weigh = len(sentences) == task.classes
+        if self.stage in ("a", "b") or nothing_to_weigh:
+            return task.prompts.classifier()
+        prototypes = [visual_prototypes(task, layer, self.final_norm) for layer in self.layers_]
+        text = aligned_text(sentences, labels, prototypes, self.layer_weights_, self.beta_text)
+        return normalize(text, dim=1) if self.renormalise else text
+
+    def _reliability(self, task: Task, layer: str, conservative: bool) -> Tensor:
         """r of eq. 14: [classes]. At 1, the basis is the sharp kernel alone."""
         if not conservative:
             return torch.ones(task.classes, device=task.labels.device)
-        offsets = task.support.unit(tap) - self.prototypes_[tap][task.labels]
-        spread = class_means(offsets.square().sum(1, keepdim=True), task.labels, task.classes)[:, 0]
+        offsets = task.support.unit(layer) - self.prototypes_[layer][task.labels]
+        squared_distances = offsets.square().sum(1, keepdim=True)  # [support, 1]
+        spread = class_means(squared_distances, task.labels, task.classes)[:, 0]  # v
         return (task.counts - 1) / task.counts * (-self.gamma * spread).exp()
 
-    def _aligned_text(self, task: Task) -> Tensor:
-        """PDA (eq. 8 to 11): [classes, width]."""
-        sets = ("templates", "descriptions") if self.descriptions else ("templates",)
-        sentences, labels = task.prompts.pooled(*sets)
-        if len(sentences) == task.classes:  # one sentence a class leaves nothing to weigh
-            return task.prompts.classifier()
-        weights = sentences.new_zeros(len(sentences))
-        for tap, layer_weight in zip(self.layers_, self.layer_weights_, strict=True):
-            visual = normalize(
-                class_sums(self._projected(task, tap), task.labels, task.classes), dim=1
-            )
-            scores = self.beta_text * (visual[labels] * sentences).sum(1)
-            highest = scores.new_zeros(task.classes).scatter_reduce(
-                0, labels, scores, "amax", include_self=False
-            )
-            shares = (scores - highest[labels]).exp()
-            weights += layer_weight * shares / class_sums(shares, labels, task.classes)[labels]
-        text = class_sums(sentences * weights[:, None], labels, task.classes)
-        return normalize(text, dim=1) if self.renormalise else text
-
-    def _projected(self, task: Task, tap: str) -> Tensor:
-        """The layer in the text's space; the embedding where no head can take it there."""
-        if task.head is None or task.support.taps[tap] != len(task.head.projection):
-            return task.support.unit()
-        return normalize(task.head.project(task.support[tap], norm=self.final_norm), dim=1)
-
     def _basis(self, affinities: list[Tensor]) -> Tensor:
-        """Eq. 6, 7, 12 and 13. Each layer's affinities, and the result, are [classes, images]."""
+        """Eq. 13. Each layer's affinities, and the result, are [classes, images]."""
         basis = torch.zeros_like(affinities[0])
         conservative = bool((self.reliability_ < 1).any())
-        for affinity, weight, reliability in zip(
-            affinities, self.layer_weights_, self.reliability_, strict=True
-        ):
-            kernel = (affinity - 1).mul_(self.beta).exp_()
+        layers = zip(affinities, self.layer_weights_, self.reliability_, strict=True)
+        for affinity, weight, reliability in layers:
+            kernel = (affinity - 1).mul_(self.beta).exp_()  # sharp, eq. 6
             if conservative:
-                kernel = torch.lerp((affinity + 1) / 2, kernel, reliability[:, None])
-            basis.addcmul_(kernel, weight)
+                soft = (affinity + 1) / 2  # eq. 12
+                kernel = torch.lerp(soft, kernel, reliability[:, None])
+            basis.addcmul_(kernel, weight)  # eq. 7
         return basis
+
+    def _support_basis(self, prototypes: list[Tensor], features: list[Tensor]) -> Tensor:
+        """K_S of eq. 15: [support, classes], from each chosen layer's prototypes and features."""
+        affinities = [dot_products(*pair) for pair in zip(prototypes, features, strict=True)]
+        return self._basis(affinities).T
+
+    def _correction(self, basis: Tensor, residual: Tensor, strength: float) -> Tensor:
+        """mu eta W of eq. 19: [classes, classes]."""
+        if self.stage != "d":  # the ablation adds the sharp basis as it is
+            return torch.eye(basis.shape[1], device=basis.device)
+        return strength * residual_map(basis.double(), residual, self.ridge).float()
+
+
+def _enough_folds(folds: Tensor, task: Task) -> list[int]:
+    """The first folds, until they hold enough images. folds: of those that can be held out."""
+    numbers, sizes = folds.unique(return_counts=True)
+    count = int((sizes.cumsum(0) < ENOUGH_HELD_OUT).sum()) + 1
+    if not task.equal_classes:  # a rare class has one image in a fold, and its bias needs several
+        count = max(count, ENOUGH_PER_CLASS)
+    return numbers[:count].tolist()

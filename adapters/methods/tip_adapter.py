@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import Task
-from adapters.methods.base import Adapter, Needs
+from adapters.methods.base import Adapter, Needs, Saves
 from adapters.methods.key_cache import (
     ZERO_SHOT_SCALE,
     TuningRows,
@@ -22,10 +22,18 @@ from adapters.methods.key_cache import (
 from adapters.methods.search import steps_up_to
 from adapters.methods.training import Schedule, adamw, learnt, train
 
+CACHE_STATE = ("text_", "keys_", "labels_", "values_", "alpha_", "beta_")
+
 
 @dataclass(kw_only=True, eq=False)
 class KeyCache(Adapter):
-    """Zero-shot logits, plus alpha times each class's cache score."""
+    """Zero-shot logits, plus alpha times each class's cache score.
+
+    Options:
+        alpha: the weight of the cache, where it is not searched.
+        beta: the sharpness of its kernel, likewise.
+        most_alpha, most_beta: the ends of the search's grid.
+    """
 
     needs = Needs(views=True)
 
@@ -43,13 +51,19 @@ class KeyCache(Adapter):
         self.alpha_, self.beta_ = self.alpha, self.beta
 
     def _affinity(self, queries: Tensor) -> Tensor:
+        """[keys, queries]."""
         return self.keys_ @ queries.T
 
     def _score(self, queries: Tensor) -> Tensor:
-        cached = cache_scores(
-            self._affinity(queries), self.values_, self.labels_, len(self.text_), self.beta_
-        )
-        return ZERO_SHOT_SCALE * queries @ self.text_.T + self.alpha_ * cached
+        return self._logits_from(queries, self.text_, self._affinity(queries), self.values_)
+
+    def _logits_from(
+        self, queries: Tensor, text: Tensor, affinity: Tensor, values: Tensor
+    ) -> Tensor:
+        """Unit [queries, width] to [queries, classes]."""
+        zero_shot = ZERO_SHOT_SCALE * queries @ text.T
+        cached = cache_scores(affinity, values, self.labels_, len(text), self.beta_)
+        return zero_shot + self.alpha_ * cached
 
     def _search(
         self, task: Task, rows: TuningRows | None, values: list[Tensor] | None = None
@@ -60,11 +74,11 @@ class KeyCache(Adapter):
             self.beta_, self.alpha_, chosen = search_cache(
                 task,
                 rows,
-                ZERO_SHOT_SCALE * rows.queries @ self.text_.T,
-                self._affinity(rows.queries),
-                values,
-                steps_up_to(self.most_beta, 200),
-                steps_up_to(self.most_alpha, 20),
+                zero_shot=ZERO_SHOT_SCALE * rows.queries @ self.text_.T,
+                affinity=self._affinity(rows.queries),
+                values=values,
+                betas=steps_up_to(self.most_beta, 200),
+                alphas=steps_up_to(self.most_alpha, 20),
             )
             self.values_ = values[chosen]
         self.notes_ = {"alpha": self.alpha_, "beta": self.beta_}
@@ -72,9 +86,15 @@ class KeyCache(Adapter):
 
 @dataclass(kw_only=True, eq=False)
 class TipAdapter(KeyCache):
-    """Adds a cache of the support's embeddings to the zero-shot logits."""
+    """Adds a cache of the support's embeddings to the zero-shot logits.
+
+    Options:
+        reweighting: whether keys have SimNL's weights. The rest are `KeyCache`'s.
+    """
 
     paper = "Zhang et al., ECCV 2022"
+    link = "https://arxiv.org/abs/2207.09519"
+    saves = Saves.of(*CACHE_STATE)
 
     reweighting: bool = False
 
@@ -91,7 +111,14 @@ class TipAdapter(KeyCache):
 
 @dataclass(kw_only=True, eq=False)
 class TipAdapterF(TipAdapter):
-    """Tip-Adapter with its keys fine-tuned."""
+    """Tip-Adapter with its keys fine-tuned.
+
+    Options:
+        epochs: passes over the support.
+        rate: the learning rate. The rest are `TipAdapter`'s.
+    """
+
+    saves = TipAdapter.saves
 
     epochs: PositiveInt = 20
     rate: PositiveFloat = 1e-3

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
@@ -52,7 +52,8 @@ class Schedule:
         cls, task: Task, epochs: int, batch_size: int, *, warm_up: bool = False
     ) -> "Schedule":
         per_epoch = math.ceil(len(task.labels) / batch_size)
-        return cls(epochs * per_epoch, batch_size, per_epoch if warm_up and epochs > 1 else 0)
+        warm_up_steps = per_epoch if warm_up and epochs > 1 else 0
+        return cls(epochs * per_epoch, batch_size, warm_up_steps)
 
     def rate(self, base: float, step: int) -> float:
         if step < self.warm_up:
@@ -60,16 +61,17 @@ class Schedule:
         return base * (1 + math.cos(math.pi * step / self.steps)) / 2
 
 
-def learnt(initial: Tensor) -> Tensor:
-    return initial.detach().clone().requires_grad_()
+def learnt(initial: Tensor) -> nn.Parameter:
+    """A parameter that starts as a copy of `initial`."""
+    return nn.Parameter(initial.detach().clone())
 
 
 def random_weights(
     shape: tuple[int, ...], fan_in: int, generator: torch.Generator, device: torch.device
-) -> Tensor:
-    """Uniform within 1/sqrt(fan_in), as torch.nn.Linear starts."""
+) -> nn.Parameter:
+    """Uniform within 1/sqrt(fan_in), as torch.nn.Linear starts, but from the task's generator."""
     values = (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(fan_in)
-    return values.to(device).requires_grad_()
+    return nn.Parameter(values.to(device))
 
 
 def adamw(
@@ -98,8 +100,10 @@ def train(
     groups = optimiser.param_groups
     parameters = [parameter for group in groups for parameter in group["params"]]
     base_rates = [group["lr"] for group in groups]
-    every = math.ceil(max(len(task.labels) / schedule.batch_size, schedule.steps / CHECKPOINTS))
-    best, best_score = parameters, -1.0
+    steps_per_epoch = len(task.labels) / schedule.batch_size
+    steps_per_checkpoint = math.ceil(max(steps_per_epoch, schedule.steps / CHECKPOINTS))
+    best: list[Tensor] = parameters
+    best_score = -1.0
     for step, batch in enumerate(islice(_batches(task, schedule.batch_size), schedule.steps)):
         for group, base in zip(groups, base_rates, strict=True):
             group["lr"] = schedule.rate(base, step)
@@ -107,13 +111,16 @@ def train(
         with torch.enable_grad():
             loss(batch).backward()
         optimiser.step()
-        if checkpoint_by and task.validation and (schedule.steps - 1 - step) % every == 0:
+        steps_left = schedule.steps - 1 - step  # counted from the end, so that the last is scored
+        if checkpoint_by and task.validation and steps_left % steps_per_checkpoint == 0:
             with torch.no_grad():
                 score = validation_score(task.validation, checkpoint_by)
             if score >= best_score:
-                best, best_score = [parameter.detach().clone() for parameter in parameters], score
+                best = [parameter.detach().clone() for parameter in parameters]
+                best_score = score
     for parameter, kept in zip(parameters, best, strict=True):
-        parameter.requires_grad_(False).grad = None
+        parameter.requires_grad_(False)
+        parameter.grad = None
         parameter.copy_(kept)
 
 
@@ -139,6 +146,7 @@ def _batches(task: Task, size: int) -> Iterator[Batch]:
     while True:
         order = torch.randperm(count, generator=generator).to(device)
         views = torch.randint(max(task.support.view_count, 1), (count,), generator=generator)
+        views = views.to(device)
         # Even batches: a last one of a single image would break a batch norm.
         for images in order.tensor_split(math.ceil(count / size)):
-            yield Batch(images, views.to(device)[images], task.labels[images], task.balance[images])
+            yield Batch(images, views[images], task.labels[images], task.balance[images])

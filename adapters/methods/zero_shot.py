@@ -8,12 +8,14 @@ from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import Task
-from adapters.methods.base import Adapter, Needs
+from adapters.methods.base import Adapter, Needs, Saves
 
 
 @dataclass(kw_only=True, eq=False)
 class CosineClassifier(Adapter):
-    """A fitted method that is one scaled unit vector a class."""
+    """A fitted method that is one scaled unit vector per class."""
+
+    saves = Saves.of("weights_")
 
     def keep(self, class_vectors: Tensor, task: Task) -> Self:
         self.weights_ = task.prompts.logit_scale * normalize(class_vectors.detach(), dim=1)
@@ -28,7 +30,9 @@ class ZeroShot(CosineClassifier):
     """The cosine to each class's templates. Uses no label."""
 
     paper = "Radford et al., ICML 2021"
+    link = "https://arxiv.org/abs/2103.00020"
     needs = Needs(labels=False)
+    saves = CosineClassifier.saves
 
     def fit(self, task: Task) -> Self:
         return self.keep(task.prompts.classifier(), task)

@@ -6,7 +6,8 @@ import torch
 
 from adapters.episodes.features import Features
 from adapters.episodes.synthetic import SyntheticSet
-from adapters.methods.calibration import fit_temperature, held_out_folds
+from adapters.methods.class_bias import fit_temperature
+from adapters.methods.held_out import held_out_folds
 from adapters.methods.layer_ridge import pilot, solvers
 from adapters.methods.layer_ridge.method import LayerRidge
 from adapters.methods.layer_ridge.solvers import Design, FeatureSolver, KernelSolver

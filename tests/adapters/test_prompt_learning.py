@@ -75,14 +75,15 @@ def test_predict_brings_the_text_tower_and_the_views(name, cache, images, vit, t
 
 
 def test_tpt_says_that_it_needs_views_and_slow_methods_say_their_time(
-    images, cache, vit, tmp_path, monkeypatch, capsys
+    images, cache, vit, tmp_path, monkeypatch, caplog
 ):
     featcache.extract(images, tmp_path / "c.h5", model=vit)
     with pytest.raises(featcache.FeatcacheError, match="--test-views"):
         adapters.adapt(tmp_path / "c.h5", method="tpt")
     monkeypatch.setattr(context, "ANNOUNCED_FROM_SECONDS", 1e-9)
+    caplog.set_level("INFO", logger=context.__name__)
     (run,) = adapters.adapt(cache, method="tpt", shots=1, seeds=1, model=str(vit)).runs
-    assert run.labels_used == 0 and "TPT: expect about" in capsys.readouterr().err
+    assert run.labels_used == 0 and "TPT: expect about" in caplog.text
 
 
 def test_prograd_removes_only_an_opposing_component():

@@ -11,14 +11,9 @@ from hypothesis import strategies as st
 from torch.nn.functional import layer_norm, normalize
 
 from adapters.episodes.synthetic import SyntheticSet
-from adapters.methods.dual import (
-    Classifiers,
-    Cosines,
-    ShiftedKeys,
-    consistency_loss,
-    negative_keys,
-    rank_loss,
-)
+from adapters.episodes.task import Sentences
+from adapters.methods.dual_losses import consistency_loss, rank_loss
+from adapters.methods.dual_network import Classifiers, Cosines, ShiftedKeys, negative_keys
 from adapters.methods.scan import (
     Scan,
     contrastive_negatives,
@@ -131,12 +126,14 @@ def test_a_negative_key_averages_the_other_classes_keys_of_the_same_rank():
 @pytest.mark.parametrize("literal", [False, True])
 def test_the_branches_are_section_3_3(literal):
     task, _ = example()
-    frozen = Scan()._frozen(task, task.prompts.classifier("negative"))
+    frozen = Scan()._start(task, task.prompts.classifier("negative"))
     net = ScanNetwork(frozen, task, styles=8, attention=True, visual=True, literal=literal)
     with torch.no_grad():
         for at, weights in enumerate(net.positive_parameters()):
             weights += 0.3 * torch.randn(weights.shape, generator=torch.Generator().manual_seed(at))
-        (first, second, bank), (w_q, w_k, w_v, w_o), keys = net.style, net.attention, net.keys
+        first, second, bank = net.style.parameters()
+        w_q, w_k, w_v, w_o = net.attention.parameters()
+        keys = net.keys
         for c in range(task.classes):
             t = net.texts[0, c]
             styled = t + net.on_texts[0, c] + ((t @ first).relu() @ second).softmax(0) @ bank
@@ -146,7 +143,7 @@ def test_the_branches_are_section_3_3(literal):
                 net.adapted_texts()[0, c], attended + (not literal) * styled, atol=1e-4
             )
             own, v = keys[task.labels == c], keys[task.labels == c].mean(0)
-            adapted = unit(net.visual[0].T @ layer_norm(v + net.on_keys[c], (32,)))
+            adapted = unit(net.visual.projection.T @ layer_norm(v + net.on_keys[c], (32,)))
             expected = (
                 adapted.expand_as(own) if literal else own + adapted - unit(layer_norm(v, (32,)))
             )
@@ -202,6 +199,22 @@ def test_a_classs_negative_text_is_the_sentences_set_against_it():
     assert torch.equal(contrastive_negatives(prompts, literal=True), own)
 
 
+@pytest.mark.parametrize("literal", [False, True])
+def test_a_class_with_no_contrastive_sentences_or_confusers_has_the_generic_negative(literal):
+    task, query = example()
+    whole = task.prompts.sets["contrastive"]
+    kept = whole.label < 2  # 0 is set against 1; 1's confuser was dropped; 2 and 3 have no sentence
+    confusers = whole.confuser.masked_fill(whole.label == 1, -1)
+    some = Sentences(whole.embedding[kept], whole.label[kept], confusers[kept])
+    none = Sentences(whole.embedding[:0], whole.label[:0], whole.confuser[:0])
+    for sentences, bare in ((some, [2, 3]), (none, [0, 1, 2, 3])):
+        prompts = replace(task.prompts, sets=task.prompts.sets | {"contrastive": sentences})
+        found = contrastive_negatives(prompts, literal)
+        assert torch.allclose(found[bare], prompts.classifier("negative")[bare], atol=1e-6)
+        fitted = Scan(steps=2, literal=literal).fit(replace(task, prompts=prompts))
+        assert fitted.logits(query).isfinite().all()
+
+
 @pytest.mark.parametrize(
     "switch",
     [
@@ -240,7 +253,7 @@ def test_the_short_cuts_in_training_learn_what_plain_autograd_does(literal, monk
             pass
 
         def _loss(self, batch, queries, network):
-            penalty = sum(weights.square().sum() for weights in network.attention)
+            penalty = sum(weights.square().sum() for weights in network.attention.parameters())
             return super()._loss(batch, queries, network) + self.attention_penalty * penalty
 
     monkeypatch.setattr(ShiftedKeys, "cosines", lambda keys, queries: keys.unit() @ queries.T)

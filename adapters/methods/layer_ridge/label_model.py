@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from adapters.episodes.task import balanced_weights
+
 SHARPNESSES = torch.logspace(0, 1.6, 17).tolist()
 NOISE_RATES = (0.0, 0.005, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4)
 # Labels are presumed right as firmly as if this many had been checked.
@@ -29,8 +31,7 @@ class LabelModel:
         cls, logits: Tensor, labels: Tensor, rates: tuple[float, ...] = NOISE_RATES
     ) -> "LabelModel":
         """logits: leave-one-out, [images, classes]. Classes count alike."""
-        counts = torch.bincount(labels)
-        weights = len(labels) / (counts[labels] * counts.count_nonzero())
+        weights = balanced_weights(labels)
         margins = (logits - logits.gather(1, labels[:, None])).T.contiguous()
         own = torch.stack([1 / (sharpness * margins).exp_().sum(0) for sharpness in SHARPNESSES])
         noise = own.new_tensor(rates)[:, None, None]

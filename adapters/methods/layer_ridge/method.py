@@ -1,4 +1,4 @@
-"""layer-ridge. docs/layer-ridge.md gives the method, and how it was developed."""
+"""layer-ridge. docs/layer-ridge.md gives the method; the steps here are numbered as there."""
 
 import math
 from collections.abc import Sequence
@@ -12,17 +12,18 @@ from torch.nn.functional import pad
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import Task
-from adapters.methods.base import Adapter, Needs
-from adapters.methods.calibration import fit_temperature, held_out_folds
+from adapters.methods.base import Adapter, Needs, Saves
+from adapters.methods.class_bias import fit_temperature
+from adapters.methods.held_out import held_out_folds
 from adapters.methods.layer_ridge.label_model import SUSPICIOUS_RATES, LabelModel
 from adapters.methods.layer_ridge.pilot import RIDGES, Pilot, pilot_images
+from adapters.methods.layer_ridge.prior import TextPrior, prior_terms
 from adapters.methods.layer_ridge.scaling import Scaling, depth_bands, unit_rows
 from adapters.methods.layer_ridge.solvers import Design, solver_for
 from featcache.kernels import dot_products
 from featcache.limits import refuse_past
 from featcache.store.header import EMBEDDING
 
-COSINE_SCALE = 10.0
 MOST_ROWS_WITH_VIEWS = 4096
 MOST_LABELS_TIMES_CLASSES = 100_000_000
 # Leaving out needs a free intercept, or the centring gives the image away. One shot does not.
@@ -31,9 +32,29 @@ INTERCEPT, ONE_SHOT_INTERCEPT = 1.0, 0.1
 
 @dataclass(kw_only=True, eq=False)
 class LayerRidge(Adapter):
-    """Ridge regression on every layer with the text as its prior, tuned in closed form."""
+    """Ridge regression on every layer with the text as its prior, tuned in closed form.
 
-    needs = Needs(layers=True, views=True)
+    Options:
+        ridge: the penalty lambda; by default, picked by leave-one-out.
+        tune_layers: whether the bands' weights follow the support.
+        tune_prior: whether the text's weights do.
+        robust: whether to soften the labels that look wrong, if the support clearly has some.
+        descriptions: whether the descriptions join the templates in the prior.
+        views: how many views of each image to use; by default, as many as 4,096 rows hold.
+    """
+
+    needs = Needs(layers=True, views=True, text=False)
+    saves = Saves.of(
+        "mean_",
+        "gain_",
+        "weights_",
+        "bias_",
+        "text_",
+        "text_bias_",
+        "zero_shot_",
+        "prior_weights_",
+        "band_weights_",
+    )
 
     ridge: PositiveFloat | None = None
     tune_layers: bool = True
@@ -42,51 +63,62 @@ class LayerRidge(Adapter):
     descriptions: bool = True
     views: NonNegativeInt | None = None
 
-    def fit(self, task: Task) -> Self:
-        size = len(task.labels) * task.classes
-        refuse_past(
-            MOST_LABELS_TIMES_CLASSES, size, "labels x classes (use --shots)", "layer-ridge"
-        )
-        room = max(MOST_ROWS_WITH_VIEWS // len(task.labels) - 1, 0)
-        clean = task.support.take(slice(None), views=0)
-        support = task.support.take(slice(None), views=room if self.views is None else self.views)
-        scaling = Scaling.of(clean, task.balance)
-        self._set_text(task, clean)
-        lengths, ridge = self._tune(task, clean, scaling)
-
-        folds, known = held_out_folds(task.labels, task.groups)
-        intercept = INTERCEPT if known.any() else ONE_SHOT_INTERCEPT
-        design = Design(
-            read=lambda images: pad(
-                scaling.rows(support.take(images), lengths), (0, 1), value=intercept
-            ),
-            width=sum(support.taps[tap] for tap in lengths) + 1,
-            per_image=1 + support.view_count,
-            weights=task.balance,
-            groups=folds,
-        )
-        solver = solver_for(design, ridge)
-        embeddings = (unit_rows(block, EMBEDDING) for _, block in support.blocks())
-        prior = torch.cat([_weighted_priors([self], unit)[0].T for unit in embeddings])
-
-        def residuals(beliefs: Tensor) -> Tensor:
-            return (beliefs - 1 / task.classes).repeat_interleave(design.per_image, 0).sub_(prior)
-
-        beliefs = task.one_hot()
-        self.notes_ = {"ridge": ridge, "views": support.view_count}
-        self.temperature_ = None
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._left_out: Tensor | None = None
         self._suspects: list[tuple[int, int, float]] = []
-        if known.any():
-            logits = beliefs - 1 / task.classes - solver.left_out(residuals(beliefs))
-            self._judge_labels(logits, task.labels, known, beliefs)
-        weights = solver.weights(residuals(beliefs))
 
-        self.mean_, self.gain_, self.bias_ = scaling.mean, scaling.gain, intercept * weights[-1]
-        blocks = weights[:-1].split([support.taps[tap] for tap in lengths])
+    def fit(self, task: Task) -> Self:
+        size = len(task.labels) * task.classes
+        unit = "labels x classes (`shots` draws fewer labels)"
+        refuse_past(MOST_LABELS_TIMES_CLASSES, size, unit, "layer-ridge")
+        views = self.views
+        if views is None:
+            views = max(MOST_ROWS_WITH_VIEWS // len(task.labels) - 1, 0)
+        support = task.support.take(slice(None), views=views)
+        whole_images = task.support.take(slice(None), views=0)
+
+        # Steps 1 to 3: the layers' scaling, the prior, and the weights of both.
+        scaling = Scaling.of(whole_images, task.balance)
+        prior = TextPrior.of(task, whole_images.unit(), self.descriptions)
+        self.mean_, self.gain_ = scaling.mean, scaling.gain
+        self.text_, self.text_bias_, self.zero_shot_ = prior
+        lengths, ridge = self._tune(task, whole_images, scaling)
+        self.notes_ = {"ridge": ridge, "views": support.view_count}
+
+        # Step 4. A row is the standardised layers side by side, and then a constant.
+        folds, known = held_out_folds(task.labels, task.groups)
+        intercept = INTERCEPT if known.any() else ONE_SHOT_INTERCEPT
+        widths = [support.taps[layer] for layer in lengths]
+
+        def read(images: Tensor) -> Tensor:
+            rows = scaling.rows(support.take(images), lengths)
+            return pad(rows, (0, 1), value=intercept)
+
+        design = Design(read, sum(widths) + 1, 1 + support.view_count, task.balance, folds)
+        solver = solver_for(design, ridge)
+        embeddings = (unit_rows(block, EMBEDDING) for _, block in support.blocks())
+        prior_logits = torch.cat([self._prior_of_many([self], rows)[0].T for rows in embeddings])
+
+        def residuals(beliefs: Tensor) -> Tensor:
+            """Y - 1/C - m(S): [support, classes] to [rows, classes]."""
+            targets = (beliefs - 1 / task.classes).repeat_interleave(design.per_image, 0)
+            return targets.sub_(prior_logits)
+
+        beliefs = task.one_hot()
+        self.temperature_, self._left_out, self._suspects = None, None, []
+        if known.any():
+            misses = solver.left_out(residuals(beliefs))  # [support, classes]
+            left_out = beliefs - 1 / task.classes - misses
+            self._left_out = left_out.masked_fill_(~known[:, None], torch.nan)
+            self._judge_labels(left_out, task, known, beliefs)
+        weights = solver.weights(residuals(beliefs))  # [widths + 1, classes]
+
+        # One matrix [classes, width] for each layer, with its length and its gain folded in.
+        self.bias_ = intercept * weights[-1]
         self.weights_ = {
-            tap: (lengths[tap] * scaling.gain[tap][:, None] * block).T.contiguous()
-            for tap, block in zip(lengths, blocks, strict=True)
+            layer: (lengths[layer] * scaling.gain[layer][:, None] * block).T.contiguous()
+            for layer, block in zip(lengths, weights[:-1].split(widths), strict=True)
         }
         return self
 
@@ -95,26 +127,26 @@ class LayerRidge(Adapter):
 
     @classmethod
     def logits_of_many(cls, fitted: Sequence[Self], features: Features) -> Tensor:
-        """The standardising is expanded into products, so that all draws share one a tap."""
-        logits = _weighted_priors(fitted, features.unit())
+        """A layer adds W (x - mean) / |gain (x - mean)|, multiplied out so that draws share products."""
+        logits = cls._prior_of_many(fitted, features.unit())  # [draws, classes, images]
         logits += torch.stack([ridge.bias_ for ridge in fitted])[:, :, None]
-        draws, classes, _ = logits.shape
-        for tap, first in fitted[0].weights_.items():
+        draws, classes, images = logits.shape
+        for layer in fitted[0].weights_:
             # About one draw's mean, so that the expansion does not cancel away float32's digits.
-            offsets = features.unit(tap) - fitted[0].mean_[tap]
-            means = torch.stack([ridge.mean_[tap] for ridge in fitted]) - fitted[0].mean_[tap]
-            squares = torch.stack([ridge.gain_[tap] for ridge in fitted]).square()
-            lengths = dot_products(squares, offsets.square())
-            lengths -= dot_products(2 * squares * means, offsets)
-            lengths += (squares * means.square()).sum(1, keepdim=True)
-            weights = (
-                torch.stack([ridge.weights_[tap] for ridge in fitted]) if draws > 1 else first[None]
-            )
-            shift = (weights @ means[:, :, None]).flatten(0, 1)
-            scores = dot_products(weights.flatten(0, 1), offsets).sub_(shift)
-            logits.addcmul_(
-                scores.view(draws, classes, -1), lengths.clamp_(min=1e-12).rsqrt_()[:, None]
-            )
+            origin = fitted[0].mean_[layer]
+            offsets = features.unit(layer) - origin  # [images, width]
+            means = _stack([ridge.mean_[layer] for ridge in fitted]) - origin  # [draws, width]
+            squared_gains = _stack([ridge.gain_[layer] for ridge in fitted]).square()
+            weights = _stack([ridge.weights_[layer] for ridge in fitted])  # [draws, classes, width]
+
+            squared_lengths = dot_products(squared_gains, offsets.square())  # [draws, images]
+            squared_lengths -= dot_products(2 * squared_gains * means, offsets)
+            squared_lengths += (squared_gains * means.square()).sum(1, keepdim=True)
+            inverse_lengths = squared_lengths.clamp_(min=1e-12).rsqrt_()
+
+            scores = dot_products(weights.flatten(0, 1), offsets).view(draws, classes, images)
+            scores -= weights @ means[:, :, None]
+            logits.addcmul_(scores, inverse_lengths[:, None])
         return logits.mT
 
     def suspects(self) -> list[tuple[int, int, float]]:
@@ -123,48 +155,52 @@ class LayerRidge(Adapter):
     def left_out_logits(self) -> Tensor | None:
         return self._left_out
 
-    def _set_text(self, task: Task, clean: Features) -> None:
-        prompts = task.prompts
-        described = self.descriptions and "descriptions" in prompts.sets
-        templates = prompts.classifier()
-        self.text_ = (
-            templates + prompts.classifier("descriptions" if described else "templates")
-        ) / 2
-        self.text_bias_ = self.text_ @ (task.balance @ clean.unit() / task.balance.sum())
-        # At half the model's own scale, the runner-up classes still carry information.
-        self.zero_shot_ = prompts.logit_scale / 2 * templates
+    @property
+    def _prior(self) -> TextPrior:
+        return TextPrior(self.text_, self.text_bias_, self.zero_shot_)
+
+    @classmethod
+    def _prior_of_many(cls, fitted: Sequence[Self], embeddings: Tensor) -> Tensor:
+        """m(x): [draws, classes, images]."""
+        terms = prior_terms([ridge._prior for ridge in fitted], embeddings)
+        weights = terms.new_tensor([ridge.prior_weights_ for ridge in fitted]).T  # [2, draws]
+        return terms.mul_(weights[:, :, None, None]).sum(0)
 
     def _tune(
-        self, task: Task, clean: Features, scaling: Scaling
+        self, task: Task, support: Features, scaling: Scaling
     ) -> tuple[dict[str, float], float]:
-        """Sets the prior's weights. Returns each tap's length in the joined row, and the ridge."""
+        """Sets the weights of the bands and the prior. Returns each layer's length, and the ridge."""
         chosen = pilot_images(task)
-        images = clean if len(chosen) == len(clean) else clean.take(chosen)
+        images = support if len(chosen) == len(support) else support.take(chosen)
         classes, labels = task.labels[chosen].unique(return_inverse=True)
-        bands, start = depth_bands(clean.taps)
-        rows = (scaling.rows(images, dict.fromkeys(band, len(band) ** -0.5)) for band in bands)
-        priors = _priors([self], images.unit())[:, 0].mT[:, :, classes].double()
-        pilot = Pilot(
-            kernels=torch.stack([dot_products(own, own) for own in rows]).double(),
-            priors=priors - priors.mean(2, keepdim=True),
-            labels=labels,
-            groups=task.groups[chosen],
-            balance=(len(labels) / len(classes) / labels.bincount()[labels]).double(),
-        )
-        weights = priors.new_tensor(start)
-        weights = pilot.band_weights(weights) if self.tune_layers else weights
-        ridges = (self.ridge,) if self.ridge else RIDGES
-        ridge, prior_weights = pilot.ridge_and_prior(weights, ridges, self.tune_prior, self.robust)
-        self.prior_weights_, self.band_weights_ = prior_weights.tolist(), weights.tolist()
-        shares = zip(bands, self.band_weights_, strict=True)
-        return {
-            tap: math.sqrt(weight / len(band)) for band, weight in shares for tap in band
-        }, ridge
+        bands, starting_weights = depth_bands(support.taps)
 
-    def _judge_labels(self, logits: Tensor, labels: Tensor, known: Tensor, beliefs: Tensor) -> None:
+        kernels = []  # for each band, the mean cosine over its layers: [images, images]
+        for band in bands:
+            rows = scaling.rows(images, dict.fromkeys(band, len(band) ** -0.5))
+            kernels.append(dot_products(rows, rows))
+        terms = prior_terms([self._prior], images.unit())[:, 0]  # [2, all classes, images]
+        terms = terms.mT[:, :, classes].double()  # [2, images, the sample's classes]
+        terms = terms - terms.mean(2, keepdim=True)
+        pilot = Pilot(torch.stack(kernels).double(), terms, labels, task.groups[chosen])
+
+        band_weights = terms.new_tensor(starting_weights)
+        if self.tune_layers:
+            band_weights = pilot.band_weights(band_weights)
+        ridges = (self.ridge,) if self.ridge else RIDGES
+        ridge, prior_weights = pilot.ridge_and_prior(
+            band_weights, ridges, self.tune_prior, self.robust
+        )
+        self.prior_weights_, self.band_weights_ = prior_weights.tolist(), band_weights.tolist()
+
+        lengths: dict[str, float] = {}
+        for band, weight in zip(bands, self.band_weights_, strict=True):
+            lengths |= dict.fromkeys(band, math.sqrt(weight / len(band)))
+        return lengths, ridge
+
+    def _judge_labels(self, logits: Tensor, task: Task, known: Tensor, beliefs: Tensor) -> None:
         """Calibrates, names the doubtful labels, and softens them in `beliefs`."""
-        self._left_out = logits.masked_fill_(~known[:, None], torch.nan)
-        logits, labels = logits[known], labels[known]
+        logits, labels = logits[known], task.labels[known]
         self.temperature_ = fit_temperature(logits, labels)
         model = LabelModel.of(logits, labels)
         suspicious = LabelModel.of(logits, labels, SUSPICIOUS_RATES)
@@ -178,19 +214,6 @@ class LayerRidge(Adapter):
             beliefs[known] = model.posterior(logits, labels)
 
 
-def _priors(fitted: Sequence[LayerRidge], unit: Tensor) -> Tensor:
-    """The cosines less their support mean, and the zero-shot probabilities, each centred.
-
-    unit: [images, width]. Returns [2, draws, classes, images].
-    """
-    texts = torch.cat([ridge.text_ for ridge in fitted] + [ridge.zero_shot_ for ridge in fitted])
-    cosines, zero_shot = dot_products(texts, unit).view(2, len(fitted), -1, len(unit))
-    biases = torch.stack([ridge.text_bias_ for ridge in fitted])[:, :, None]
-    priors = torch.stack([COSINE_SCALE * (cosines - biases), zero_shot.softmax(1)])
-    return priors.sub_(priors.mean(2, keepdim=True))
-
-
-def _weighted_priors(fitted: Sequence[LayerRidge], unit: Tensor) -> Tensor:
-    """[draws, classes, images]."""
-    weights = unit.new_tensor([ridge.prior_weights_ for ridge in fitted]).T
-    return _priors(fitted, unit).mul_(weights[:, :, None, None]).sum(0)
+def _stack(tensors: list[Tensor]) -> Tensor:
+    """torch.stack, without the copy when there is one draw."""
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from adapters.episodes.task import Task
-from adapters.methods.calibration import held_out_folds
+from adapters.episodes.task import Task, balanced_weights, rank_in_class
+from adapters.methods.held_out import held_out_folds
 from adapters.methods.layer_ridge.label_model import NOISE_RATES, TRUSTING_RATES, LabelModel
 from adapters.methods.layer_ridge.solvers import equal_sized_groups, left_out_residuals
 
@@ -16,7 +16,7 @@ RIDGES = (0.1, 0.3, 1.0, 3.0)
 # In nats. A larger ridge must earn its place, or it is picked by chance on hard, clean tasks.
 EVIDENCE_PER_RIDGE_STEP = 0.7
 EVIDENCE_STEPS = 10
-# Band weights move half way, in logarithm, from their start at this many images beyond one a class.
+# Band weights move half way, in logarithm, from their start at this many images beyond one per class.
 HALF_TRUST_IMAGES = 30
 # Of the centred cosines and the zero-shot probabilities.
 STARTING_PRIOR_WEIGHTS = (0.6, 0.0)
@@ -28,30 +28,27 @@ def pilot_images(task: Task) -> Tensor:
     count, device = len(task.labels), task.labels.device
     if count <= PILOT_IMAGES:
         return torch.arange(count, device=device)
-    order = torch.randperm(count, generator=task.generator()).to(device)
-    order = order[task.labels[order].argsort(stable=True)]
-    labels, starts = task.labels[order], task.counts.cumsum(0) - task.counts
-    shots = min(max(PILOT_IMAGES // task.classes, FEWEST_PILOT_SHOTS), int(task.counts.max()))
-    classes = torch.randperm(task.classes, generator=task.generator())[
-        : max(PILOT_IMAGES // shots, 2)
-    ]
-    early = torch.arange(count, device=device) - starts[labels] < shots
-    return order[early & torch.isin(labels, classes.to(device))].sort().values
+    shots = max(PILOT_IMAGES // task.classes, FEWEST_PILOT_SHOTS)
+    shots = min(shots, int(task.counts.max()))
+    class_count = max(PILOT_IMAGES // shots, 2)
+    classes = torch.randperm(task.classes, generator=task.generator())[:class_count].to(device)
+    drawn = rank_in_class(task.labels, task.generator()) < shots
+    return (drawn & torch.isin(task.labels, classes)).nonzero()[:, 0]
 
 
 @dataclass
 class Pilot:
-    """kernels: [bands, images, images]. priors: [2, images, classes]. balance: [images]."""
+    """A sample of the support, small enough to invert its kernel many times. All in float64."""
 
-    kernels: Tensor
-    priors: Tensor
-    labels: Tensor
-    groups: Tensor
-    balance: Tensor
+    kernels: Tensor  # [bands, images, images]
+    priors: Tensor  # [2, images, classes]
+    labels: Tensor  # [images]
+    groups: Tensor  # [images]
 
     def __post_init__(self) -> None:
         classes = self.priors.shape[2]
         self._targets = torch.nn.functional.one_hot(self.labels, classes).double() - 1 / classes
+        self._balance = balanced_weights(self.labels).double()
         self._folds, self._known = held_out_folds(self.labels, self.groups)
 
     def band_weights(self, start: Tensor) -> Tensor:
@@ -59,14 +56,14 @@ class Pilot:
         images, classes = self._targets.shape
         if images == classes:
             return start
-        kernels = torch.cat([self.kernels, torch.diag(1 / self.balance)[None]])
+        # The ridge is one more kernel, whose weight is tuned with the bands' and then dropped.
+        kernels = torch.cat([self.kernels, torch.diag(1 / self._balance)[None]])
         weights = torch.cat([start, start.new_tensor(RIDGES[:1])])
         for _ in range(EVIDENCE_STEPS):
             inverse = _inverse(torch.tensordot(weights, kernels, 1) + 1)
-            duals = inverse @ self._targets
-            explained, expected = (
-                kernels.flatten(1) @ m.flatten() for m in (duals @ duals.T, inverse)
-            )
+            duals = inverse @ self._targets  # [images, classes]
+            explained = kernels.flatten(1) @ (duals @ duals.T).flatten()  # tr(a^T K_g a)
+            expected = kernels.flatten(1) @ inverse.flatten()  # tr(K^-1 K_g)
             weights = weights * (explained.clamp(min=1e-12) / expected.clamp(min=1e-12)).sqrt()
             weights = (weights / weights[:-1].sum()).clamp(1e-4, 1e4)
         trust = (images - classes) / (images - classes + HALF_TRUST_IMAGES)
@@ -78,33 +75,35 @@ class Pilot:
     ) -> tuple[float, Tensor]:
         """The ridge whose leave-one-out logits make the labels likeliest, and its prior's weights."""
         kernel = torch.tensordot(band_weights, self.kernels, 1) + 1
+        start = kernel.new_tensor(STARTING_PRIOR_WEIGHTS)
         members = list(equal_sized_groups(self._folds, PILOT_IMAGES))
         candidates: list[tuple[float, float, Tensor]] = []
-        for ridge in ridges:
-            inverse = _inverse(kernel + torch.diag(ridge / self.balance))
-            start = kernel.new_tensor(STARTING_PRIOR_WEIGHTS)
+        for step, ridge in enumerate(ridges):
+            inverse = _inverse(kernel + torch.diag(ridge / self._balance))
             weights = self._prior_weights(inverse, start) if tune_prior else start
             if len(ridges) == 1 or not self._known.any():
                 return ridge, weights
             duals = inverse @ (self._targets - torch.tensordot(weights, self.priors, 1))
-            logits = self._targets - left_out_residuals(inverse, duals, iter(members))
+            logits = self._targets - left_out_residuals(inverse, duals, members)
             rates = NOISE_RATES if robust else TRUSTING_RATES
             fitted = LabelModel.of(logits[self._known].float(), self.labels[self._known], rates)
-            evidence = fitted.log_likelihood - EVIDENCE_PER_RIDGE_STEP * len(candidates)
+            evidence = fitted.log_likelihood - EVIDENCE_PER_RIDGE_STEP * step
             candidates.append((evidence, ridge, weights))
         return max(candidates, key=lambda candidate: candidate[0])[1:]
 
     def _prior_weights(self, inverse: Tensor, start: Tensor) -> Tensor:
         """Generalised least squares, pulled towards the start and kept from going negative."""
         images, classes = self._targets.shape
-        columns = torch.cat([self.priors, self._targets[None]])
-        products = columns.flatten(1) @ (inverse @ columns).flatten(1).T
-        pull = products[-1, -1] / (images * (classes - 1)) / PRIOR_WEIGHT_SPREAD**2
+        columns = torch.cat([self.priors, self._targets[None]])  # [3, images, classes]
+        products = columns.flatten(1) @ (inverse @ columns).flatten(1).T  # tr(a^T K^-1 b): [3, 3]
+        variance = products[-1, -1] / (images * (classes - 1))  # of the targets, under the kernel
+        pull = variance / PRIOR_WEIGHT_SPREAD**2
         curvature = products[:-1, :-1] + pull * torch.eye(2).to(products)
         slope = products[:-1, -1] + pull * start
         best = torch.linalg.solve(curvature, slope)
         if (best >= 0).all():
             return best
+        # Then the optimum has one weight at zero. Row i is the best with weight i alone.
         alone = torch.diag(slope.clamp(min=0) / curvature.diagonal())
         return alone[(alone @ slope).argmax()]
 

@@ -1,7 +1,7 @@
-"""Puts every tap on a common footing, and groups the taps into bands of depth."""
+"""Puts every layer on a common footing, and groups the layers into bands of depth."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -16,57 +16,81 @@ STARTING_BAND_WEIGHTS = (0.05, 0.28, 0.28, 0.29, 0.10)
 SHRINKAGE = 0.25
 
 
-def depth_bands(taps: Mapping[str, int]) -> tuple[list[list[str]], list[float]]:
-    """The bands that have a tap, and their starting weights, which sum to 1."""
-    bands: list[list[str]] = [[], [], [], [], [EMBEDDING]]
-    blocks = {tap: block_number(tap) for tap in taps if tap != EMBEDDING}
-    for tap, number in blocks.items():
-        bands[max(math.ceil(4 * number / max(blocks.values())), 1) - 1].append(tap)
-    weights = [weight for band, weight in zip(bands, STARTING_BAND_WEIGHTS, strict=True) if band]
-    return [band for band in bands if band], [weight / sum(weights) for weight in weights]
+def depth_bands(layers: Iterable[str]) -> tuple[list[list[str]], list[float]]:
+    """Each encoder's bands that have a layer, and their starting weights.
+
+    The weights sum to 1, and every encoder has the same total.
+    """
+    encoders: dict[str, dict[str, str]] = {}  # each one's layers, by their names within it
+    for layer in layers:
+        prefix, _, rest = layer.partition("/")
+        encoder, own_name = (prefix, rest) if prefix.isdigit() else ("1", layer)
+        encoders.setdefault(encoder, {})[own_name] = layer
+
+    bands, weights = [], []
+    for own_layers in encoders.values():
+        by_band: dict[int, list[str]] = {}
+        depth = max((block_number(name) for name in own_layers if name != EMBEDDING), default=0)
+        for name, layer in own_layers.items():
+            by_band.setdefault(_band_number(name, depth), []).append(layer)
+        numbers = sorted(by_band)
+        total = sum(STARTING_BAND_WEIGHTS[number] for number in numbers)
+        bands += [by_band[number] for number in numbers]
+        weights += [STARTING_BAND_WEIGHTS[number] / total / len(encoders) for number in numbers]
+    return bands, weights
+
+
+def _band_number(layer: str, depth: int) -> int:
+    """0 to 3 for the quarters of `depth` blocks, and 4 for the embedding."""
+    if layer == EMBEDDING:
+        return 4
+    quarter = math.ceil(4 * block_number(layer) / max(depth, 1))
+    return max(quarter, 1) - 1
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """For each tap's unit vectors, the support's mean and inverse spread: [width] each."""
+    """For each layer's unit vectors, the support's mean and inverse spread: [width] each."""
 
     mean: dict[str, Tensor]
     gain: dict[str, Tensor]
 
     @classmethod
     def of(cls, support: Features, balance: Tensor) -> "Scaling":
-        mean, gain, shares = {}, {}, balance / balance.sum()
+        """balance: [support], each image's weight."""
+        mean, gain = {}, {}
+        shares = balance / balance.sum()
         _, first_block = next(support.blocks())
-        for tap in support.taps:
+        for layer in support.taps:
             # About the first image, since early layers vary too little for float32 about zero.
-            origin = first_block.unit(tap)[0].clone()
-            first, second = torch.zeros_like(origin), torch.zeros_like(origin)
+            origin = first_block.unit(layer)[0].clone()
+            mean_offset, mean_square = torch.zeros_like(origin), torch.zeros_like(origin)
             for rows, block in support.blocks():
-                offsets = block.unit(tap) - origin
-                first += shares[rows] @ offsets
-                second += shares[rows] @ offsets.square()
-            variance = (second - first.square()).clamp(min=0)
+                offsets = block.unit(layer) - origin
+                mean_offset += shares[rows] @ offsets
+                mean_square += shares[rows] @ offsets.square()
+            variance = (mean_square - mean_offset.square()).clamp(min=0)
             # Shrinking towards the mean variance keeps a ResNet's dead channels from blowing up.
             shrunk = torch.lerp(variance, variance.mean(), SHRINKAGE)
-            mean[tap], gain[tap] = origin + first, shrunk.clamp(min=1e-14).rsqrt()
+            mean[layer] = origin + mean_offset
+            gain[layer] = shrunk.clamp(min=1e-14).rsqrt()
         return cls(mean, gain)
 
     def rows(self, images: Features, lengths: Mapping[str, float]) -> Tensor:
-        """Standardised taps, each of its given length, side by side: [rows, their widths].
+        """Standardised layers, each of its given length, side by side: [rows, their widths].
 
         Each image gives its own row, and then a row for each of its views.
         """
-        parts = [
-            normalize((unit_rows(images, tap) - self.mean[tap]).mul_(self.gain[tap]), dim=1).mul_(
-                length
-            )
-            for tap, length in lengths.items()
-        ]
+        parts = []
+        for layer, length in lengths.items():
+            standardised = (unit_rows(images, layer) - self.mean[layer]).mul_(self.gain[layer])
+            parts.append(normalize(standardised, dim=1).mul_(length))
         return torch.cat(parts, 1)
 
 
-def unit_rows(images: Features, tap: str) -> Tensor:
+def unit_rows(images: Features, layer: str) -> Tensor:
+    """[images x (1 + views), width]: each image, followed by its views."""
     if not images.view_count:
-        return images.unit(tap)
-    views = normalize(images.views(tap), dim=2)
-    return torch.cat([images.unit(tap)[:, None], views], 1).flatten(0, 1)
+        return images.unit(layer)
+    views = normalize(images.views(layer), dim=2)
+    return torch.cat([images.unit(layer)[:, None], views], 1).flatten(0, 1)

@@ -4,12 +4,13 @@ The kernel form holds rows x rows numbers, and the feature form width x width ho
 there are. Both give the same answer.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from adapters.episodes.task import members_by_size
 from featcache.kernels import dot_products
 
 FLOAT64_UP_TO = 2048
@@ -43,18 +44,19 @@ class Design:
 
 def equal_sized_groups(groups: Tensor, most_images: int) -> Iterator[Tensor]:
     """The images of each group, as [groups, size] blocks of about `most_images` images at most."""
-    sizes = torch.bincount(groups)
-    by_group, starts = groups.argsort(stable=True), sizes.cumsum(0) - sizes
-    for size in filter(None, sizes.unique().tolist()):
-        members = by_group[starts[sizes == size, None] + torch.arange(size, device=groups.device)]
-        yield from members.split(max(1, most_images // size))
+    for members in members_by_size(groups):
+        yield from members.split(max(1, most_images // members.shape[1]))
 
 
-def left_out_residuals(inverse: Tensor, duals: Tensor, members: Iterator[Tensor]) -> Tensor:
-    """What each group's rows would miss by, had the group not been fitted: (A_gg)^-1 alpha_g."""
+def left_out_residuals(inverse: Tensor, duals: Tensor, members: Iterable[Tensor]) -> Tensor:
+    """What each group's rows would miss by, had the group not been fitted: (A_gg)^-1 alpha_g.
+
+    inverse: A, [rows, rows]. duals: alpha, [rows, classes]. members: [groups, size] blocks of rows.
+    """
     residuals = torch.empty_like(duals)
     for rows in members:
-        residuals[rows] = torch.linalg.solve(inverse[rows[:, :, None], rows[:, None]], duals[rows])
+        own_blocks = inverse[rows[:, :, None], rows[:, None]]  # [groups, size, size]
+        residuals[rows] = torch.linalg.solve(own_blocks, duals[rows])
     return residuals
 
 
@@ -71,6 +73,8 @@ def _factor(lower: Tensor) -> Tensor:
 
 
 class KernelSolver:
+    """Holds all the rows, and factors K + ridge / weights."""
+
     def __init__(self, design: Design, ridge: float) -> None:
         self._design = design
         count = len(design.groups) * design.per_image
@@ -90,16 +94,15 @@ class KernelSolver:
         design = self._design
         members = map(design.rows_of, equal_sized_groups(design.groups, ROWS_AT_ONCE))
         inverse = torch.cholesky_inverse(self._factor)
-        return left_out_residuals(inverse, self._duals(targets), members)[
-            :: design.per_image
-        ].float()
+        residuals = left_out_residuals(inverse, self._duals(targets), members)
+        return residuals[:: design.per_image].float()
 
     def _duals(self, targets: Tensor) -> Tensor:
         return torch.cholesky_solve(targets.to(self._factor), self._factor)
 
 
 class FeatureSolver:
-    """Streams the rows from the cache on each pass."""
+    """Factors X^T B X + ridge I, and streams the rows from the cache on each pass."""
 
     def __init__(self, design: Design, ridge: float) -> None:
         self._design, self._roots = design, design.row_weights.sqrt()[:, None]
@@ -121,19 +124,25 @@ class FeatureSolver:
         for members in equal_sized_groups(design.groups, ROWS_AT_ONCE // design.per_image):
             if members.numel() * design.per_image > max(ROWS_AT_ONCE, design.width // 2):
                 residuals[members[0]] = self._without_large_group(members[0], targets, weights)
-                continue
-            rows, weighted = design.rows_of(members), self._weighted(members.flatten())
-            misses = self._roots[rows] * targets[rows] - (weighted @ weights).unflatten(
-                0, rows.shape
-            )
-            whitened = torch.linalg.solve_triangular(
-                self._factor, weighted.T.to(self._factor), upper=False
-            )
-            whitened = whitened.T.unflatten(0, rows.shape)
-            free = torch.eye(rows.shape[1], device=rows.device) - whitened @ whitened.mT
-            found = torch.linalg.solve(free, misses.to(free)).float() / self._roots[rows]
-            residuals[members] = found[:, :: design.per_image]
+            else:
+                residuals[members] = self._without_small_groups(members, targets, weights)
         return residuals
+
+    def _without_small_groups(self, members: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """(I - H_gg)^-1 times the fitted residuals. [groups, size] to [groups, size, classes]."""
+        rows = self._design.rows_of(members)  # [groups, rows in each]
+        weighted = self._weighted(members.flatten())  # [rows, width]
+        predicted = (weighted @ weights).unflatten(0, rows.shape)
+        misses = self._roots[rows] * targets[rows] - predicted  # [groups, rows in each, classes]
+
+        columns = weighted.T.to(self._factor)
+        whitened = torch.linalg.solve_triangular(self._factor, columns, upper=False)
+        whitened = whitened.T.unflatten(0, rows.shape)  # [groups, rows in each, width]
+        leverage = whitened @ whitened.mT  # H_gg
+        free = torch.eye(rows.shape[1], device=rows.device) - leverage
+
+        residuals = torch.linalg.solve(free, misses.to(free)).float() / self._roots[rows]
+        return residuals[:, :: self._design.per_image]
 
     def _without_large_group(self, images: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """Refit, since a group such as a whole hospital has more rows than there are features."""

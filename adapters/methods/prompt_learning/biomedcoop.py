@@ -19,17 +19,27 @@ def teacher_text(queries: Tensor, sentences: Tensor, tau: float) -> Tensor:
 
     queries: [batch, width]. sentences: [slots, classes, width]. Returns [classes, width].
     """
-    scores = (sentences @ queries.T).amax(1).mean(1)
+    best_class_scores = (sentences @ queries.T).amax(1)  # [slots, batch]
+    scores = best_class_scores.mean(1)
     deviations = (scores - scores.mean()).abs()
     limit = tau * scores.std() if len(scores) > 1 else scores.new_zeros(())
-    return normalize(sentences[deviations <= limit.clamp(min=deviations.min())].mean(0), dim=1)
+    usual = deviations <= limit.clamp(min=deviations.min())  # at least one slot stays
+    return normalize(sentences[usual].mean(0), dim=1)
 
 
 @dataclass(kw_only=True, eq=False)
 class BiomedCoOp(CoOp):
-    """CoOp, held near the class descriptions and taught by those that are not outliers."""
+    """CoOp, held near the class descriptions and taught by those that are not outliers.
+
+    Options:
+        consistency: the weight of the distance from the descriptions' mean.
+        distillation: the weight of the divergence from the teacher.
+        tau: past how many deviations a sentence is an outlier. The rest are `CoOp`'s.
+    """
 
     paper = "Koleilat et al., CVPR 2025"
+    link = "https://arxiv.org/abs/2411.15232"
+    saves = CoOp.saves
 
     words: str | None = OPENING
     epochs: PositiveInt | None = 100

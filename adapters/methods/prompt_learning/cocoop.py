@@ -1,16 +1,17 @@
 """CoCoOp: Conditional Prompt Learning for Vision-Language Models."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import normalize, relu
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import Task
-from adapters.methods.base import Adapter, Needs
+from adapters.methods.base import Adapter, Needs, Saves
 from adapters.methods.prompt_learning.context import (
     OPENING,
     ContextPrompts,
@@ -18,17 +19,39 @@ from adapters.methods.prompt_learning.context import (
     required,
     vectors_of,
 )
-from adapters.methods.training import Schedule, coop_sgd, learnt, random_weights, train
+from adapters.methods.training import Batch, Schedule, coop_sgd, learnt, random_weights, train
 
 PROMPTS_AT_ONCE = 256
 
 
+class MetaNet(nn.Module):
+    """Maps an image to the shift of its context. It shares the tensors that it is given."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.first, self.first_bias = weights["in"], weights["in_bias"]
+        self.second, self.second_bias = weights["out"], weights["out_bias"]
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Unit [images, width] to [images, token width]."""
+        hidden = relu(images @ self.first + self.first_bias)
+        return hidden @ self.second + self.second_bias
+
+
 @dataclass(kw_only=True, eq=False)
 class CoCoOp(Adapter):
-    """CoOp with a context that shifts for each image, so each image runs the text tower."""
+    """CoOp with a context that shifts for each image, so each image runs the text tower.
+
+    Options:
+        words: the context to start from.
+        epochs: passes over the support.
+        rate: the learning rate.
+    """
 
     paper = "Zhou et al., CVPR 2022"
+    link = "https://arxiv.org/abs/2203.05557"
     needs = Needs(views=True, text_tower=True)
+    saves = Saves.of("wordings_", "scale_", "context_", "shift_")
 
     words: str = OPENING
     epochs: PositiveInt = 10
@@ -39,40 +62,35 @@ class CoCoOp(Adapter):
         self.wordings_, self.scale_ = task.prompts.wordings, task.prompts.logit_scale
         self.context_ = learnt(vectors_of(self.text_tower, self.words))
         pool, generator = normalize(task.support.views(), dim=2), task.generator()
-        width, hidden, out = pool.shape[2], max(pool.shape[2] // 16, 1), self.context_.shape[1]
-        shapes = {
-            "in": (width, hidden),
-            "in_bias": (hidden,),
-            "out": (hidden, out),
-            "out_bias": (out,),
-        }
+        width, token_width = pool.shape[2], self.context_.shape[1]
+        hidden = max(width // 16, 1)
         self.shift_ = {
-            name: random_weights(
-                shape, width if name.startswith("in") else hidden, generator, pool.device
-            )
-            for name, shape in shapes.items()
+            "in": random_weights((width, hidden), width, generator, pool.device),
+            "in_bias": random_weights((hidden,), width, generator, pool.device),
+            "out": random_weights((hidden, token_width), hidden, generator, pool.device),
+            "out_bias": random_weights((token_width,), hidden, generator, pool.device),
         }
-        prompts, schedule = self._prompts(), Schedule.of_epochs(task, self.epochs, 1, warm_up=True)
+        meta_net, prompts = MetaNet(self.shift_), self._prompts()
+
+        def loss(batch: Batch) -> Tensor:
+            return batch.cross_entropy(self._score(batch.of(pool), meta_net, prompts))
+
+        schedule = Schedule.of_epochs(task, self.epochs, 1, warm_up=True)
         announce("CoCoOp", lambda: prompts(self.context_), 2 * schedule.steps, per_image=1)
-        optimiser = coop_sgd([self.context_, *self.shift_.values()], self.rate)
-        train(
-            task,
-            optimiser,
-            schedule,
-            lambda batch: batch.cross_entropy(self._score(batch.of(pool), prompts)),
-        )
+        train(task, coop_sgd([self.context_, *meta_net.parameters()], self.rate), schedule, loss)
         return self
 
     def logits(self, features: Features) -> Tensor:
-        prompts, size = self._prompts(), max(1, PROMPTS_AT_ONCE // len(self.wordings_))
-        return torch.cat([self._score(queries, prompts) for queries in features.unit().split(size)])
+        meta_net, prompts = MetaNet(self.shift_), self._prompts()
+        images_at_once = max(1, PROMPTS_AT_ONCE // len(self.wordings_))
+        blocks = features.unit().split(images_at_once)
+        return torch.cat([self._score(queries, meta_net, prompts) for queries in blocks])
 
     def _prompts(self) -> ContextPrompts:
         return ContextPrompts(required(self.text_tower), self.wordings_, len(self.context_))
 
-    def _score(self, queries: Tensor, prompts: ContextPrompts) -> Tensor:
-        hidden = relu(queries @ self.shift_["in"] + self.shift_["in_bias"])
-        shifts = hidden @ self.shift_["out"] + self.shift_["out_bias"]
-        return (
-            self.scale_ * (prompts(self.context_ + shifts[:, None]) @ queries[:, :, None])[:, :, 0]
-        )
+    def _score(self, queries: Tensor, meta_net: MetaNet, prompts: ContextPrompts) -> Tensor:
+        contexts = self.context_ + meta_net(queries)[:, None]  # [queries, length, token width]
+        texts = prompts(contexts)  # [queries, classes, width]
+        cosines = (texts @ queries[:, :, None])[:, :, 0]
+        return self.scale_ * cosines

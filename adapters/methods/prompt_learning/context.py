@@ -1,14 +1,15 @@
 """Prompts of the form `[context] class name.`, whose context is vectors in place of words."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from featcache.console import duration, say
 from featcache.errors import FeatcacheError
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ STAND_IN = "x"
 OPENING = "a photo of a"
 ANNOUNCED_FROM_SECONDS = 10
 
+logger = logging.getLogger(__name__)
+
 
 def required(tower: "TextTower | None") -> "TextTower":
     if tower is None:
@@ -26,8 +29,11 @@ def required(tower: "TextTower | None") -> "TextTower":
 
 
 class ContextPrompts:
+    """The classes' prompts, with room for `length` context vectors. The tower stays frozen."""
+
     def __init__(self, tower: "TextTower", wordings: Sequence[str], length: int) -> None:
-        sentences = [f"{f'{STAND_IN} ' * length}{wording}." for wording in wordings]
+        stand_ins = f"{STAND_IN} " * length
+        sentences = [f"{stand_ins}{wording}." for wording in wordings]
         if not all(map(tower.fits, sentences)):
             raise FeatcacheError(
                 f"{length} context vectors and a class name pass the model's "
@@ -75,7 +81,10 @@ def announce(
             one_pass().cpu()
         seconds = min(seconds, time.perf_counter() - started)
     costs = {"to fit": seconds * to_fit, "to score 1,000 images": seconds * per_image * 1000}
-    if slow := [
-        f"{duration(s)} {what}" for what, s in costs.items() if s >= ANNOUNCED_FROM_SECONDS
-    ]:
-        say(f"{name}: expect about {', and '.join(slow)}.")
+    slow = [
+        f"{timedelta(seconds=round(cost))} {what}"
+        for what, cost in costs.items()
+        if cost >= ANNOUNCED_FROM_SECONDS
+    ]
+    if slow:
+        logger.info("%s: expect about %s.", name, ", and ".join(slow))

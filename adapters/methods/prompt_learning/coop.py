@@ -16,10 +16,20 @@ from adapters.methods.zero_shot import CosineClassifier
 
 @dataclass(kw_only=True, eq=False)
 class CoOp(CosineClassifier):
-    """Learns the words before the class name. Given `words`, it starts from them."""
+    """Learns the words before the class name. Given `words`, it starts from them.
+
+    Options:
+        length: how many context vectors, when they start at random.
+        words: the words to start from.
+        epochs: passes over the support; by default 50 at one shot, 100 up to four, and then 200.
+        rate: the learning rate.
+        batch_size: images in a step.
+    """
 
     paper = "Zhou et al., IJCV 2022"
+    link = "https://arxiv.org/abs/2109.01134"
     needs = Needs(views=True, text_tower=True)
+    saves = CosineClassifier.saves
 
     length: PositiveInt = 16
     words: str | None = None
@@ -31,15 +41,15 @@ class CoOp(CosineClassifier):
         context = learnt(self._first_context(task))
         prompts, schedule = self._prepare(task, context, passes_per_step=2)
         optimiser = coop_sgd([context], self.rate)
-        return self.keep(
-            learn_class_vectors(task, lambda: prompts(context), optimiser, schedule), task
-        )
+        class_vectors = learn_class_vectors(task, lambda: prompts(context), optimiser, schedule)
+        return self.keep(class_vectors, task)
 
     def _first_context(self, task: Task) -> Tensor:
         words = vectors_of(required(task.text_tower), self.words or "a")
         if self.words:
             return words
-        return 0.02 * torch.randn(self.length, words.shape[1], generator=task.generator()).to(words)
+        noise = torch.randn(self.length, words.shape[1], generator=task.generator())
+        return 0.02 * noise.to(words)
 
     def _prepare(
         self, task: Task, context: Tensor, passes_per_step: int

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import Task
-from adapters.methods.base import Adapter, Needs
+from adapters.methods.base import Adapter, Needs, Saves
 from adapters.methods.prompt_learning.context import (
     OPENING,
     ContextPrompts,
@@ -29,18 +29,26 @@ def entropy(log_probabilities: Tensor) -> Tensor:
 def confident_entropy(logits: Tensor, share: float) -> Tensor:
     """The entropy of the mean prediction over the surest views. logits: [views, classes]."""
     log_probabilities = logits.log_softmax(1)
-    surest = (
-        entropy(log_probabilities).topk(max(1, int(share * len(logits))), largest=False).indices
-    )
-    return entropy(log_probabilities[surest].logsumexp(0) - math.log(len(surest)))
+    count = max(1, int(share * len(logits)))
+    surest = entropy(log_probabilities).topk(count, largest=False).indices
+    log_of_mean = log_probabilities[surest].logsumexp(0) - math.log(count)  # [classes]
+    return entropy(log_of_mean)
 
 
 @dataclass(kw_only=True, eq=False)
 class Tpt(Adapter):
-    """For each test image, one step on the context that makes its views agree. Uses no label."""
+    """For each test image, one step on the context that makes its views agree. Uses no label.
+
+    Options:
+        words: the context that each image starts from.
+        rate: the size of the step.
+        share: of an image's views, the surest that are used.
+    """
 
     paper = "Shu et al., NeurIPS 2022"
+    link = "https://arxiv.org/abs/2209.07511"
     needs = Needs(query_views=True, text_tower=True, labels=False)
+    saves = Saves.of("wordings_", "scale_")
 
     words: str = OPENING
     rate: PositiveFloat = 5e-3
@@ -55,7 +63,9 @@ class Tpt(Adapter):
 
     def logits(self, features: Features) -> Tensor:
         prompts, start = self._prompts()
-        views = normalize(torch.cat([features.unit()[:, None], features.views()], 1), dim=2)
+        whole_images = features.unit()[:, None]
+        views = torch.cat([whole_images, features.views()], 1)  # [images, 1 + views, width]
+        views = normalize(views, dim=2)
         with torch.enable_grad():
             first = learnt(start)
             text = prompts(first)  # the same for every image, so its graph is kept

@@ -1,0 +1,46 @@
+"""The text's opinion of an image, m(x), which the ridge regression corrects."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from adapters.episodes.task import Task
+from featcache.kernels import dot_products
+
+COSINE_SCALE = 10.0
+
+
+class TextPrior(NamedTuple):
+    text: Tensor  # [classes, width]: the mean of the templates and the descriptions
+    support_mean: Tensor  # [classes]: the support's mean cosine to each
+    zero_shot: Tensor  # [classes, width]: the templates, scaled to give logits
+
+    @classmethod
+    def of(cls, task: Task, embeddings: Tensor, descriptions: bool) -> "TextPrior":
+        """embeddings: the support's, unit [support, width]. With no text, both terms are zero."""
+        prompts = task.prompts
+        if prompts.sets:
+            templates = prompts.classifier()
+        else:
+            templates = embeddings.new_zeros(task.classes, embeddings.shape[1])
+        text = templates
+        if descriptions and "descriptions" in prompts.sets:
+            text = (templates + prompts.classifier("descriptions")) / 2
+        mean_embedding = task.balance @ embeddings / task.balance.sum()
+        # At half the model's own scale, the runner-up classes still carry information.
+        return cls(text, text @ mean_embedding, prompts.logit_scale / 2 * templates)
+
+
+def prior_terms(priors: Sequence[TextPrior], embeddings: Tensor) -> Tensor:
+    """The two terms of m(x): the cosines less their support mean, and the zero-shot probabilities.
+
+    embeddings: unit [images, width]. Returns [2, draws, classes, images], centred over classes.
+    """
+    vectors = [prior.text for prior in priors] + [prior.zero_shot for prior in priors]
+    products = dot_products(torch.cat(vectors), embeddings)  # one product serves every draw
+    cosines, zero_shot = products.view(2, len(priors), -1, len(embeddings))
+    support_means = torch.stack([prior.support_mean for prior in priors])[:, :, None]
+    terms = torch.stack([COSINE_SCALE * (cosines - support_means), zero_shot.softmax(1)])
+    return terms.sub_(terms.mean(2, keepdim=True))
