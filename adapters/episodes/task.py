@@ -41,9 +41,17 @@ def members_by_size(sets: Tensor) -> Iterator[Tensor]:
         yield by_set[starts[sizes == size, None] + torch.arange(size, device=sets.device)]
 
 
-def rank_in_class(labels: Tensor, generator: torch.Generator) -> Tensor:
-    """[rows]: each row's place in a shuffle of its class. `rank < k` draws up to k per class."""
+def rank_in_class(
+    labels: Tensor, generator: torch.Generator, groups: Tensor | None = None
+) -> Tensor:
+    """[rows]: each row's place in a shuffle of its class. `rank < k` draws up to k per class.
+
+    Given `groups`, it is they that are shuffled, so that a draw touches as few as it can.
+    """
     shuffled = torch.randperm(len(labels), generator=generator).to(labels.device)
+    if groups is not None:
+        _, numbers = groups.unique(return_inverse=True)
+        shuffled = shuffled[numbers].argsort(stable=True)
     by_class = shuffled[labels[shuffled].argsort(stable=True)]
     counts = torch.bincount(labels)
     class_starts = counts.cumsum(0) - counts

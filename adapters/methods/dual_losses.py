@@ -18,10 +18,10 @@ def rank_loss(queries: Tensor, labels: Tensor, text: Tensor) -> Tensor:
     products = product(text, queries.T).T  # [batch, classes]
     squared_distances = 1 + text.square().sum(1) - 2 * products
     distances = squared_distances.clamp(min=1e-12).sqrt()
-    to_right = distances.gather(1, labels[:, None])  # [batch, 1]
     to_nearest, nearest = distances.topk(min(RANKED_NEIGHBOURS, len(text)), largest=False)
     likeness = product(text.index_select(0, labels), text.T)  # of the right text with each text
     margins = (1 - likeness.gather(1, nearest)) / 4  # [batch, neighbours]
+    to_right = distances.gather(1, labels[:, None])  # [batch, 1]
     return relu(to_right + margins - to_nearest).mean()
 
 

@@ -70,8 +70,8 @@ class LdcPooled(Adapter):
         def loss(batch: Batch) -> Tensor:
             zero_shot = self._zero_shot(batch.of(embeddings))
             heads = network([batch.of(pool) for pool in levels], zero_shot)
-            closeness = l1_loss(heads.layered, zero_shot) + l1_loss(heads.deconfused, zero_shot)
             three_logits = heads.layered, heads.deconfused, heads.blended()
+            closeness = l1_loss(heads.layered, zero_shot) + l1_loss(heads.deconfused, zero_shot)
             return closeness + sum(map(batch.cross_entropy, three_logits))
 
         optimiser = adamw(network.parameters(), self.rate, eps=1e-4, decay=1e-4)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import Task, Validation
+from adapters.episodes.task import Task, Validation, balanced_weights
 from adapters.methods.base import Adapter, Needs, Saves
 from adapters.methods.key_cache import support_keys
 from adapters.methods.search import best_of
@@ -37,6 +37,7 @@ class ProKeR(Adapter):
     paper = "Bendou et al., CVPR 2025"
     link = "https://arxiv.org/abs/2501.11175"
     needs = Needs(views=True)
+    revision = 2
     saves = Saves.of("text_", "keys_", "gains_", "beta_")
 
     beta: PositiveFloat | None = None
@@ -57,18 +58,20 @@ class ProKeR(Adapter):
         keys_per_image = len(self.keys_) // len(views)
         targets = task.one_hot().repeat_interleave(keys_per_image, 0)
         residual = (targets - self.keys_ @ self.text_.T).double()  # [keys, classes]
+        weights = balanced_weights(task.labels, torch.float64).repeat_interleave(keys_per_image)
         cosines = (self.keys_ @ self.keys_.T).double()  # [keys, keys]
 
         nearest_shots = min(CARRIED_OVER, key=lambda shots: abs(math.log(shots / task.shots)))
         beta, ridge = CARRIED_OVER[nearest_shots]
         self.beta_, ridge = self.beta or beta, self.ridge or ridge
         if task.validation:
-            grid = self._grid(cosines, residual, task.validation)
+            grid = self._grid(cosines, residual, weights, task.validation)
             self.beta_, ridge = best_of(grid, task.validation.labels)
-        # (I + K / lambda)^-1, as in the paper: lambda times the textbook solution.
+        # (I + K / lambda)^-1, as in the paper: lambda times the textbook solution. For unequal
+        # classes, the inverse of the keys' weights takes the place of I.
         kernel = cosines.sub_(1).mul_(self.beta_).exp_()  # in place, as it may take gigabytes
         system = kernel.div_(ridge)
-        system.diagonal().add_(1)
+        system.diagonal().add_(1 / weights)
         self.gains_ = torch.cholesky_solve(residual, torch.linalg.cholesky(system)).float()
         self.notes_ = {
             "beta": self.beta_,
@@ -83,13 +86,16 @@ class ProKeR(Adapter):
         return queries @ self.text_.T + kernel @ self.gains_
 
     def _grid(
-        self, cosines: Tensor, residual: Tensor, validation: Validation
+        self, cosines: Tensor, residual: Tensor, weights: Tensor, validation: Validation
     ) -> Iterator[tuple[tuple[float, float], Tensor]]:
         """One eigendecomposition for each beta serves every lambda."""
         queries = validation.features.unit()
         zero_shot, affinity = queries @ self.text_.T, (queries @ self.keys_.T).double()
+        roots = weights.sqrt()[:, None]
         for beta in torch.linspace(self.least_beta, self.most_beta, self.betas).tolist():
-            spectrum, axes = torch.linalg.eigh((beta * (cosines - 1)).exp())
+            kernel = (beta * (cosines - 1)).exp()
+            spectrum, axes = torch.linalg.eigh(roots * kernel * roots.T)
+            axes = roots * axes
             kernel_on_axes = (beta * (affinity - 1)).exp() @ axes  # [queries, keys]
             residual_on_axes = axes.T @ residual  # [keys, classes]
             for ridge in torch.linspace(self.least_ridge, self.most_ridge, self.ridges).tolist():

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features, block_taps
-from adapters.episodes.task import Task, class_means, class_sums
+from adapters.episodes.task import Task, balanced_weights, class_means, class_sums
 from adapters.methods.base import Adapter, Needs, Saves
 from adapters.methods.class_bias import fit_temperature
 from adapters.methods.held_out import ENOUGH_PER_CLASS, held_out_folds
@@ -66,6 +66,7 @@ class Tcla(Adapter):
 
     paper = "TCLA: Training-Free Class-wise Logit Adaptation for Medical Vision-Language Models"
     needs = Needs(layers=True)
+    revision = 2
     saves = Saves.of(
         "candidates_",
         "layer_scores_",
@@ -111,7 +112,7 @@ class Tcla(Adapter):
         residual = (task.one_hot() - zero_shot).double()  # eq. 16
         strength = task.shots / (task.shots + 1) if conservative else 1.0  # mu of eq. 20
         basis = self._support_basis(list(self.prototypes_.values()), features)
-        self.correction_ = self._correction(basis, residual, strength)
+        self.correction_ = self._correction(basis, residual, task.labels, strength)
 
         # For the temperature, the prototypes and the ridge are fitted again without each fold.
         # The layers, the sample weights and the text stay as they are.
@@ -124,7 +125,7 @@ class Tcla(Adapter):
                 for layer, rows in zip(self.layers_, features, strict=True)
             ]
             basis = self._support_basis(prototypes, features)
-            correction = self._correction(basis[kept], residual[kept], strength)
+            correction = self._correction(basis[kept], residual[kept], task.labels[kept], strength)
             out = ~kept & known
             left_out[out] = zero_shot[out] + basis[out] @ correction  # eq. 19
 
@@ -191,7 +192,7 @@ class Tcla(Adapter):
         self.layers_ = [self.candidates_[at] for at in chosen]
         self.prototypes_ = {layer: prototypes[layer] for layer in self.layers_}
         chosen_scores = self.layer_scores_[chosen].clamp(min=1e-9)
-        self.layer_weights_ = chosen_scores / chosen_scores.sum()  # omega of eq. 4
+        self.layer_weights_ = normalize(chosen_scores, p=1, dim=0)  # omega of eq. 4
         return sample_weights
 
     def _prototypes(self, task: Task, features: Tensor, weights: Tensor) -> Tensor:
@@ -240,11 +241,17 @@ class Tcla(Adapter):
         affinities = [dot_products(*pair) for pair in zip(prototypes, features, strict=True)]
         return self._basis(affinities).T
 
-    def _correction(self, basis: Tensor, residual: Tensor, strength: float) -> Tensor:
+    def _correction(
+        self, basis: Tensor, residual: Tensor, labels: Tensor, strength: float
+    ) -> Tensor:
         """mu eta W of eq. 19: [classes, classes]."""
         if self.stage != "d":  # the ablation adds the sharp basis as it is
             return torch.eye(basis.shape[1], device=basis.device)
-        return strength * residual_map(basis.double(), residual, self.ridge).float()
+        # Weighted least squares, or the ridge would all but ignore a rare class. The weights are
+        # all 1 for equal classes, which is the paper's case.
+        roots = balanced_weights(labels, torch.float64).sqrt()[:, None]
+        mapping = residual_map(roots * basis, roots * residual, self.ridge)
+        return strength * mapping.float()
 
 
 def _enough_folds(folds: Tensor, task: Task) -> list[int]:

@@ -1,7 +1,7 @@
 """How likely each support label is to be right, given the other images.
 
 A label is taken to be the true class with probability 1 - noise, and any other class otherwise.
-The true class follows a softmax of the leave-one-out logits.
+The true class follows a softmax of the leave-one-out logits, times some sharpness.
 """
 
 from dataclasses import dataclass
@@ -13,41 +13,73 @@ from adapters.episodes.task import balanced_weights
 
 SHARPNESSES = torch.logspace(0, 1.6, 17).tolist()
 NOISE_RATES = (0.0, 0.005, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4)
+TRUSTING_RATES = NOISE_RATES[:1]
 # Labels are presumed right as firmly as if this many had been checked.
 CHECKED_LABELS = 8
-# In naming suspects, some labels are taken to be wrong even if none need be.
-SUSPICIOUS_RATES = NOISE_RATES[3:]
-TRUSTING_RATES = NOISE_RATES[:1]
+# In nats: how much less likely each rate above zero is, beforehand, than no noise at all.
+PRESUMPTION_OF_NO_NOISE = 2.0
+# In nats. A few hard images look just like wrong labels, so labels change only on evidence this
+# strong: odds of about 150 to 1.
+DECISIVE_EVIDENCE = 5.0
+NEGLIGIBLE = 1e-4
+
+
+def label_likelihoods(logits: Tensor, labels: Tensor, rates: tuple[float, ...]) -> Tensor:
+    """[rates, sharpnesses, images]: the probability of each image's label."""
+    margins = logits - logits.gather(1, labels[:, None])
+    margins = margins.T.contiguous()  # [classes, images], which sums faster over a few classes
+    is_true_class = torch.stack([1 / (each * margins).exp_().sum(0) for each in SHARPNESSES])
+    noise = logits.new_tensor(rates)[:, None, None]
+    by_mistake = noise / (logits.shape[1] - 1) * (1 - is_true_class)
+    return ((1 - noise) * is_true_class + by_mistake).clamp(min=1e-30)
+
+
+def log_evidence(likelihoods: Tensor, weights: Tensor, rates: tuple[float, ...]) -> Tensor:
+    """[rates, sharpnesses]: for all the labels, and those presumed checked. weights: [images]."""
+    noise = likelihoods.new_tensor(rates)[:, None]
+    return likelihoods.log() @ weights + CHECKED_LABELS * (1 - noise).log()
+
+
+def best_log_evidence(logits: Tensor, labels: Tensor, rates: tuple[float, ...]) -> float:
+    """How well leave-one-out logits [images, classes] explain the labels, with classes alike."""
+    likelihoods = label_likelihoods(logits, labels, rates)
+    return float(log_evidence(likelihoods, balanced_weights(labels), rates).max())
 
 
 @dataclass(frozen=True)
-class LabelModel:
-    sharpness: float
-    noise: float
-    log_likelihood: float
+class Verdict:
+    """What the leave-one-out logits say of the labels."""
+
+    noise: float  # the likeliest share of wrong labels, or 0 unless the evidence is decisive
+    beliefs: Tensor  # [images, classes]: the probability of each true class, given the label too
 
     @classmethod
-    def of(
-        cls, logits: Tensor, labels: Tensor, rates: tuple[float, ...] = NOISE_RATES
-    ) -> "LabelModel":
-        """logits: leave-one-out, [images, classes]. Classes count alike."""
-        weights = balanced_weights(labels)
-        margins = (logits - logits.gather(1, labels[:, None])).T.contiguous()
-        own = torch.stack([1 / (sharpness * margins).exp_().sum(0) for sharpness in SHARPNESSES])
-        noise = own.new_tensor(rates)[:, None, None]
-        seen = (1 - noise) * own + noise / (logits.shape[1] - 1) * (1 - own)
-        scores = (
-            seen.clamp(min=1e-30).log() @ weights.to(seen)
-            + CHECKED_LABELS * (1 - noise[:, 0]).log()
-        )
-        rate, sharpness = divmod(int(scores.argmax()), len(SHARPNESSES))
-        return cls(SHARPNESSES[sharpness], rates[rate], float(scores.max()))
+    def of(cls, logits: Tensor, labels: Tensor, counts: Tensor) -> "Verdict":
+        """logits: [images, classes], free of any lean to large classes. counts: [classes]."""
+        images, classes = logits.shape
+        likelihoods = label_likelihoods(logits, labels, NOISE_RATES)
+        # A rare class's image is still one piece of evidence, so no weight passes 1.
+        evidence = log_evidence(likelihoods, balanced_weights(labels).clamp(max=1), NOISE_RATES)
+        by_rate = evidence.amax(1)
+        decisive = by_rate.max() - by_rate[0] > DECISIVE_EVIDENCE
+        noise = NOISE_RATES[int(by_rate.argmax())] if decisive else 0.0
 
-    def posterior(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """[images, classes]: the probability of each true class, given the label too."""
-        odds = logits.new_tensor((1 - self.noise) * (logits.shape[1] - 1) / self.noise).log()
-        return (
-            (self.sharpness * logits)
-            .scatter_add_(1, labels[:, None], odds.expand(len(labels), 1))
-            .softmax(1)
-        )
+        # A few labels fit many rates and sharpnesses. The best of those alone would claim
+        # certainty, so all are averaged by how likely they are.
+        evidence[1:] -= PRESUMPTION_OF_NO_NOISE
+        shares = evidence.flatten().softmax(0).view_as(evidence)  # [rates, sharpnesses]
+        mistakes = logits.new_tensor(NOISE_RATES)[:, None] / (classes - 1)  # p(label | other class)
+        # Bayes' rule, but for its factor p(class | image): [sharpnesses, images].
+        factors = ((shares * mistakes)[:, :, None] / likelihoods).sum(0)
+        others = torch.zeros_like(logits)
+        for at in (shares[1:].sum(0) > NEGLIGIBLE).nonzero()[:, 0].tolist():
+            others.addcmul_((SHARPNESSES[at] * logits).softmax(1), factors[at, :, None])
+        others.scatter_(1, labels[:, None], 0.0)
+        own = (1 - others.sum(1, keepdim=True)).clamp(min=0)
+
+        # The logits take classes to be equally common, which would overrate a rarer one.
+        others *= (counts / counts[labels, None]).clamp(max=1)
+        others /= others.sum(1, keepdim=True) + own
+        others *= (images + 1) / (images + 2)  # Laplace's rule: n labels cannot show more than this
+        own = 1 - others.sum(1, keepdim=True)
+        return cls(noise, others.scatter_(1, labels[:, None], own))

@@ -13,9 +13,9 @@ from torch.nn.functional import pad
 from adapters.episodes.features import Features
 from adapters.episodes.task import Task
 from adapters.methods.base import Adapter, Needs, Saves
-from adapters.methods.class_bias import fit_temperature
+from adapters.methods.class_bias import fit_class_bias, fit_temperature, imbalance, scored_sample
 from adapters.methods.held_out import held_out_folds
-from adapters.methods.layer_ridge.label_model import SUSPICIOUS_RATES, LabelModel
+from adapters.methods.layer_ridge.label_model import Verdict
 from adapters.methods.layer_ridge.pilot import RIDGES, Pilot, pilot_images
 from adapters.methods.layer_ridge.prior import TextPrior, prior_terms
 from adapters.methods.layer_ridge.scaling import Scaling, depth_bands, unit_rows
@@ -44,6 +44,7 @@ class LayerRidge(Adapter):
     """
 
     needs = Needs(layers=True, views=True, text=False)
+    revision = 2
     saves = Saves.of(
         "mean_",
         "gain_",
@@ -111,7 +112,10 @@ class LayerRidge(Adapter):
             misses = solver.left_out(residuals(beliefs))  # [support, classes]
             left_out = beliefs - 1 / task.classes - misses
             self._left_out = left_out.masked_fill_(~known[:, None], torch.nan)
-            self._judge_labels(left_out, task, known, beliefs)
+            self.temperature_ = fit_temperature(left_out[known], task.labels[known])
+            verdict = self._judge_labels(left_out, task, known)
+            if self.robust and verdict.noise:
+                beliefs[known] = verdict.beliefs
         weights = solver.weights(residuals(beliefs))  # [widths + 1, classes]
 
         # One matrix [classes, width] for each layer, with its length and its gain folded in.
@@ -198,20 +202,20 @@ class LayerRidge(Adapter):
             lengths |= dict.fromkeys(band, math.sqrt(weight / len(band)))
         return lengths, ridge
 
-    def _judge_labels(self, logits: Tensor, task: Task, known: Tensor, beliefs: Tensor) -> None:
-        """Calibrates, names the doubtful labels, and softens them in `beliefs`."""
-        logits, labels = logits[known], task.labels[known]
-        self.temperature_ = fit_temperature(logits, labels)
-        model = LabelModel.of(logits, labels)
-        suspicious = LabelModel.of(logits, labels, SUSPICIOUS_RATES)
-        probability, likeliest = suspicious.posterior(logits, labels).max(1)
+    def _judge_labels(self, left_out: Tensor, task: Task, known: Tensor) -> Verdict:
+        """Weighs the labels of the `known` images, and names those that are likelier wrong than not."""
+        logits, labels = left_out[known], task.labels[known]
+        if not task.equal_classes:  # or all of a rare class's labels would look wrong
+            logits += imbalance(task.counts) * fit_class_bias(*scored_sample(left_out, task))
+        verdict = Verdict.of(logits, labels, task.counts)
+
+        probability, likeliest = verdict.beliefs.max(1)
         doubted = (likeliest != labels) & (probability > 0.5)
-        columns = known.nonzero()[:, 0], likeliest, probability
-        found = zip(*(column[doubted].tolist() for column in columns), strict=True)
-        self._suspects = sorted(found, key=lambda suspect: -suspect[2])
-        self.notes_ = self.notes_ | {"label_noise": model.noise, "suspects": len(self._suspects)}
-        if self.robust and model.noise:
-            beliefs[known] = model.posterior(logits, labels)
+        positions = known.nonzero()[:, 0]
+        columns = (column[doubted].tolist() for column in (positions, likeliest, probability))
+        self._suspects = sorted(zip(*columns, strict=True), key=lambda suspect: -suspect[2])
+        self.notes_ |= {"label_noise": verdict.noise, "suspects": len(self._suspects)}
+        return verdict
 
 
 def _stack(tensors: list[Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from adapters.episodes.task import Task, balanced_weights, rank_in_class
 from adapters.methods.held_out import held_out_folds
-from adapters.methods.layer_ridge.label_model import NOISE_RATES, TRUSTING_RATES, LabelModel
+from adapters.methods.layer_ridge.label_model import NOISE_RATES, TRUSTING_RATES, best_log_evidence
 from adapters.methods.layer_ridge.solvers import equal_sized_groups, left_out_residuals
 
 PILOT_IMAGES = 800
@@ -86,8 +86,10 @@ class Pilot:
             duals = inverse @ (self._targets - torch.tensordot(weights, self.priors, 1))
             logits = self._targets - left_out_residuals(inverse, duals, members)
             rates = NOISE_RATES if robust else TRUSTING_RATES
-            fitted = LabelModel.of(logits[self._known].float(), self.labels[self._known], rates)
-            evidence = fitted.log_likelihood - EVIDENCE_PER_RIDGE_STEP * step
+            evidence = best_log_evidence(
+                logits[self._known].float(), self.labels[self._known], rates
+            )
+            evidence -= EVIDENCE_PER_RIDGE_STEP * step
             candidates.append((evidence, ridge, weights))
         return max(candidates, key=lambda candidate: candidate[0])[1:]
 

@@ -21,11 +21,10 @@ class TextPrior(NamedTuple):
     def of(cls, task: Task, embeddings: Tensor, descriptions: bool) -> "TextPrior":
         """embeddings: the support's, unit [support, width]. With no text, both terms are zero."""
         prompts = task.prompts
-        if prompts.sets:
-            templates = prompts.classifier()
-        else:
-            templates = embeddings.new_zeros(task.classes, embeddings.shape[1])
-        text = templates
+        if not prompts.sets:
+            zeros = embeddings.new_zeros(task.classes, embeddings.shape[1])
+            return cls(zeros, embeddings.new_zeros(task.classes), zeros)
+        text = templates = prompts.classifier()
         if descriptions and "descriptions" in prompts.sets:
             text = (templates + prompts.classifier("descriptions")) / 2
         mean_embedding = task.balance @ embeddings / task.balance.sum()
