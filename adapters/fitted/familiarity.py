@@ -25,6 +25,7 @@ IMAGES_PER_AXIS = 8  # so that the axes describe the support, and cannot give ba
 MOST_STORED_NUMBERS = 1_000_000
 POWER_STEPS = 3
 SHRINKAGE = 0.25
+ROUNDING = 1e-3  # a smaller mean square may be float32 noise in a layer that never varies
 LEAST_SPREAD = 0.05  # of the log distances, or near-copies would make every new image unfamiliar
 # The limit is the higher of two: one that this share of the held-out images pass,
 HELD_OUT_PAST_LIMIT = 0.03
@@ -44,7 +45,7 @@ class Subspace(NamedTuple):
         """rows: unit [images, width]."""
         mean, variance = rows.mean(0), rows.var(0)
         # Shrinking towards the mean variance keeps a ResNet's dead channels from blowing up.
-        gain = torch.lerp(variance, variance.mean(), SHRINKAGE).clamp(min=1e-12).rsqrt()
+        gain = torch.lerp(variance, variance.mean(), SHRINKAGE).clamp(min=1e-10).rsqrt()
         standardised = (rows - mean) * gain
         # Subspace iteration comes close enough to the leading axes, far sooner than an SVD.
         generator = torch.Generator().manual_seed(0)
@@ -57,7 +58,7 @@ class Subspace(NamedTuple):
         """[images]: the log of the mean square that the axes leave unexplained."""
         standardised = (rows - self.mean) * self.gain
         unexplained = standardised - standardised @ self.axes @ self.axes.T
-        return unexplained.square().mean(1).clamp(min=1e-6).log()
+        return unexplained.square().mean(1).clamp(min=ROUNDING).log()
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Familiarity:
     @property
     def state(self) -> dict[str, Tensor]:
         """What a model file stores: `mean:LAYER`, `gain:LAYER`, `axes:LAYER` and `limit:LAYER`."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for (layer, subspace), limit in zip(self.subspaces.items(), self.limits, strict=True):
             parts = {"mean": subspace.mean, "gain": subspace.gain, "limit": limit[None]}
             if subspace.axes.numel():

@@ -113,6 +113,22 @@ def test_proker_is_lambda_times_the_textbook_solution(example, validation):
     )
 
 
+def test_proker_weighs_unequal_classes_alike_in_its_fit_and_its_search():
+    task = SyntheticSet(2).task([3, 9], ProKeR.needs, validation=True)
+    fitted, rows = (
+        ProKeR(betas=1, ridges=1, least_ridge=0.3).fit(task),
+        task.support.unit().double(),
+    )
+    text, queries = task.prompts.classifier().double(), task.validation.features.unit().double()
+    residual, weights = task.one_hot() - rows @ text.T, task.balance.double()
+    kernel = (-0.5 * (1 - rows @ rows.T)).exp()
+    gains = 0.3 * torch.linalg.solve(kernel + torch.diag(0.3 / weights), residual)
+    expected = queries @ text.T + (-0.5 * (1 - queries @ rows.T)).exp() @ gains
+    ((_, searched),) = fitted._grid(rows @ rows.T, residual, weights, task.validation)
+    assert torch.allclose(fitted.logits(task.validation.features).double(), expected, atol=1e-5)
+    assert torch.allclose(searched, expected, atol=1e-5)
+
+
 def test_gda_is_as_written(example):
     task, query = example
     rows, labels = unit(task.support.views()).flatten(0, 1), task.labels.repeat_interleave(3)
@@ -153,7 +169,7 @@ def test_graph_propagation_is_the_first_row_of_each_classs_graph():
         )
 
 
-def test_ldc_taps_a_resnets_stages_and_a_vits_later_blocks():
+def test_ldc_reads_a_resnets_stages_and_a_vits_later_blocks():
     resnet = {
         f"block{n:02d}/mean": w
         for n, w in enumerate([256] * 3 + [512] * 4 + [1024] * 6 + [2048] * 3, 1)

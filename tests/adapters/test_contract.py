@@ -7,8 +7,10 @@ from torch.nn.functional import cross_entropy
 from adapters import check_adapter, list_methods
 from adapters.episodes.synthetic import SyntheticSet
 from adapters.episodes.task import Sentences
+from adapters.methods.base import Needs, Saves
 from adapters.methods.registry import configured
 from adapters.methods.zero_shot import ZeroShot
+from featcache import FeatcacheError
 
 CACHED = {name: kind for name, kind in list_methods().items() if not kind.needs.text_tower}
 GENTLE = ("clip-adapter", "graph-adapter")  # they stay too near the text to overturn it
@@ -102,6 +104,18 @@ class Vandal(ZeroShot):
         return super().fit(task)
 
 
+@dataclass
+class Boastful(ZeroShot):
+    needs = Needs(text=False)
+
+
+@dataclass
+class Unsavable(ZeroShot):
+    def fit(self, task):
+        self.seen_ = {1, 2}
+        return super().fit(task)
+
+
 @pytest.mark.parametrize(
     ("kind", "says"),
     [
@@ -109,8 +123,56 @@ class Vandal(ZeroShot):
         (GloballyRandom, "generator"),
         (Forgetful, "end in _"),
         (Vandal, "must not change"),
+        (Boastful, "with no text"),
+        (Unsavable, "only tensors and JSON"),
     ],
 )
 def test_the_check_catches_a_broken_method(kind, says):
     with pytest.raises(AssertionError, match=says):
         check_adapter(kind)
+
+
+@pytest.mark.parametrize("name", list_methods())
+def test_every_built_in_method_declares_what_it_saves(name):
+    assert isinstance(vars(list_methods()[name]).get("saves"), Saves)
+
+
+@dataclass
+class Renamed(ZeroShot):
+    saves = Saves.of(version=2, weights_="vectors_")
+
+    def logits(self, features):
+        return features.unit() @ self.vectors_.T
+
+
+def test_a_renamed_attribute_still_loads_from_an_old_state():
+    task = SyntheticSet(3).task([1] * 3, ZeroShot.needs)
+    old, new = ZeroShot().fit(task), Renamed()
+    new.restore({"weights_": old.weights_, "temperature_": None, "notes_": {}}, 1)
+    assert torch.equal(new.logits(task.support), old.logits(task.support))
+    assert new.state.keys() == old.state.keys() and Renamed.saved_version() == 2
+
+
+def test_a_subclass_that_declares_nothing_saves_every_learnt_attribute():
+    @dataclass
+    class Mine(Renamed):
+        pass
+
+    adapter = Mine()
+    adapter.restore({"extra_": 3}, 1)
+    assert adapter.state["extra_"] == 3 and Mine.saved_version() == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "state", "version", "says"),
+    [
+        (ZeroShot, {"weights_": 0}, 2, "newer release"),
+        (ZeroShot, {}, 1, "lacks 'weights_'"),
+        (ZeroShot, {"weights_": 0, "extra_": 0}, 1, "holds 'extra_'"),
+        (Forgetful, {"weights_": 0, "logits": 0}, 1, "holds 'logits'"),
+        (Forgetful, {"__class__": 0}, 1, "holds '__class__'"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused(kind, state, version, says):
+    with pytest.raises(FeatcacheError, match=says):
+        kind().restore(state, version)

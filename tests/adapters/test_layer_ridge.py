@@ -3,13 +3,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import make_blobs
+from sklearn.preprocessing import scale
 
 from adapters.episodes.features import Features
 from adapters.episodes.synthetic import SyntheticSet
+from adapters.episodes.task import Prompts, Task
+from adapters.methods.calibration import fit_calibrated
 from adapters.methods.class_bias import fit_temperature
 from adapters.methods.held_out import held_out_folds
 from adapters.methods.layer_ridge import pilot, solvers
 from adapters.methods.layer_ridge.method import LayerRidge
+from adapters.methods.layer_ridge.scaling import depth_bands
 from adapters.methods.layer_ridge.solvers import Design, FeatureSolver, KernelSolver
 
 
@@ -100,6 +105,69 @@ def test_wrong_labels_are_named_and_resisted():
         enumerate(task.labels[:10].tolist())
     )
     assert accuracy(robust, query, labels) > accuracy(trusting, query, labels)
+
+
+def test_a_few_clean_labels_are_left_alone_and_never_called_wrong_for_certain():
+    surest = []
+    for seed in range(60):
+        data = SyntheticSet(2, seed=seed)
+        task, (query, _) = data.task([10, 10], LayerRidge.needs, spread=7), data.images([5, 5])
+        robust, trusting = (LayerRidge(robust=r, ridge=0.1).fit(task) for r in (True, False))
+        assert torch.equal(robust.logits(query), trusting.logits(query))
+        surest += [probability for *_, probability in robust.suspects()]
+    assert len(surest) <= 6 and max(surest, default=0) < 0.9
+
+
+def test_a_rare_classs_labels_are_not_taken_for_wrong():
+    for seed in range(4):
+        task = SyntheticSet(3, seed=seed).task([8, 80, 80], LayerRidge.needs, spread=6)
+        fitted = LayerRidge().fit(task)
+        assert fitted.notes_["label_noise"] == 0
+        assert sum(task.labels[at] == 0 for at, *_ in fitted.suspects()) <= 1
+
+
+def bare_task(rows, labels):
+    """Embeddings from elsewhere: no layers, and no text."""
+    support, labels = (
+        Features.of({"embedding": torch.as_tensor(rows).float()}),
+        torch.tensor(labels),
+    )
+    prompts = Prompts([str(label) for label in labels.unique()], {}, 1.0)
+    return Task(support, labels, torch.arange(len(labels)), prompts)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_it_separates_scikit_learns_blobs(classes):
+    rows, labels = make_blobs(n_samples=300, random_state=0)
+    task = bare_task(scale(rows)[labels < classes], labels[labels < classes])
+    assert accuracy(LayerRidge().fit(task), task.support, task.labels) > 0.83
+
+
+@pytest.mark.parametrize("labels", [[0, 1], [0, 1, 1], [0, 1, 2] * 4], ids=str)
+@pytest.mark.parametrize("width", [1, 2, 40])
+@pytest.mark.parametrize("fill", [torch.zeros, torch.ones, torch.eye])
+def test_tiny_constant_and_zero_embeddings_give_finite_probabilities(labels, width, fill):
+    task, adapter = bare_task(fill(len(labels), width), labels), LayerRidge()
+    fit_calibrated(adapter, task)
+    query = Features.of({"embedding": torch.cat([fill(2, width), -torch.ones(1, width)])})
+    assert adapter.log_probabilities(adapter.logits(query)).isfinite().all()
+
+
+def test_each_encoder_has_its_own_bands_and_the_same_starting_weight():
+    first = ["embedding", *(f"block{n:02d}/cls" for n in range(1, 5))]
+    bands, weights = depth_bands([*first, "2/embedding", "2/block01/mean", "2/block02/mean"])
+    assert bands[:5] == depth_bands(first)[0] == [[layer] for layer in first[1:] + first[:1]]
+    assert bands[5:] == [["2/block01/mean"], ["2/block02/mean"], ["2/embedding"]]
+    assert weights[:5] == pytest.approx([weight / 2 for weight in depth_bands(first)[1]])
+    assert sum(weights[5:]) == pytest.approx(0.5)
+
+
+def test_it_learns_from_a_second_encoder():
+    (rows, labels), generator = SyntheticSet(3).images([30] * 3), torch.Generator().manual_seed(0)
+    useless = torch.randn(90, 16, generator=generator)
+    both = Features.of({"embedding": useless, "2/embedding": rows["embedding"]})
+    task = replace(bare_task(useless, labels.tolist()), support=both).take(torch.arange(30))
+    assert accuracy(LayerRidge().fit(task), both.take(slice(30, None)), labels[30:]) > 0.9
 
 
 def test_the_priors_weight_follows_how_good_the_text_is():

@@ -89,9 +89,10 @@ def literal_tcla(task, query, conservative, keep_last=True, stage="d"):
         basis(task.support),
         np.eye(task.classes)[labels] - zero_shot(task.support),
     )  # eq. 15, 16
-    w = np.linalg.inv(k.T @ k + np.eye(task.classes)) @ k.T @ residual  # eq. 17
-    eta = np.sum(residual * (k @ w)) / np.sum((k @ w) ** 2)  # eq. 18
     shots = len(labels) / task.classes
+    b = np.diag(shots / np.bincount(labels)[labels])  # the identity, for the paper's equal classes
+    w = np.linalg.inv(k.T @ b @ k + np.eye(task.classes)) @ k.T @ b @ residual  # eq. 17
+    eta = np.sum(residual * (b @ k @ w)) / np.sum((k @ w) * (b @ k @ w))  # eq. 18
     return zero_shot(query) + (shots / (shots + 1) if conservative else 1) * eta * basis(query) @ w
 
 

@@ -18,8 +18,9 @@ TRUSTING_RATES = NOISE_RATES[:1]
 CHECKED_LABELS = 8
 # In nats: how much less likely each rate above zero is, beforehand, than no noise at all.
 PRESUMPTION_OF_NO_NOISE = 2.0
-# In nats. A few hard images look just like wrong labels, so labels change only on evidence this
-# strong: odds of about 150 to 1.
+# A few hard images look just like a few wrong labels. So labels change only if the likeliest rate
+# is this high, or else on this much evidence: in nats, which is odds of about 150 to 1.
+WIDESPREAD_NOISE = 0.15
 DECISIVE_EVIDENCE = 5.0
 NEGLIGIBLE = 1e-4
 
@@ -50,7 +51,7 @@ def best_log_evidence(logits: Tensor, labels: Tensor, rates: tuple[float, ...]) 
 class Verdict:
     """What the leave-one-out logits say of the labels."""
 
-    noise: float  # the likeliest share of wrong labels, or 0 unless the evidence is decisive
+    noise: float  # the likeliest share of wrong labels, or 0 if hard images could explain it
     beliefs: Tensor  # [images, classes]: the probability of each true class, given the label too
 
     @classmethod
@@ -62,7 +63,8 @@ class Verdict:
         evidence = log_evidence(likelihoods, balanced_weights(labels).clamp(max=1), NOISE_RATES)
         by_rate = evidence.amax(1)
         decisive = by_rate.max() - by_rate[0] > DECISIVE_EVIDENCE
-        noise = NOISE_RATES[int(by_rate.argmax())] if decisive else 0.0
+        likeliest = NOISE_RATES[int(by_rate.argmax())]
+        noise = likeliest if decisive or likeliest >= WIDESPREAD_NOISE else 0.0
 
         # A few labels fit many rates and sharpnesses. The best of those alone would claim
         # certainty, so all are averaged by how likely they are.
