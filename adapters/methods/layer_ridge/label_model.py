@@ -18,10 +18,10 @@ TRUSTING_RATES = NOISE_RATES[:1]
 CHECKED_LABELS = 8
 # In nats: how much less likely each rate above zero is, beforehand, than no noise at all.
 PRESUMPTION_OF_NO_NOISE = 2.0
-# A few hard images look just like a few wrong labels. So labels change only if the likeliest rate
-# is this high, or else on this much evidence: in nats, which is odds of about 150 to 1.
-WIDESPREAD_NOISE = 0.15
-DECISIVE_EVIDENCE = 5.0
+# The evidence, in nats, on which labels may change. A few hard images look just like a few wrong
+# labels, so a low rate of noise needs odds of about 150 to 1. A high rate is rarely an accident.
+EVIDENCE_FOR_LOW_RATE, EVIDENCE_FOR_HIGH_RATE = 5.0, 1.0
+HIGH_RATE = 0.15
 NEGLIGIBLE = 1e-4
 
 
@@ -62,9 +62,9 @@ class Verdict:
         # A rare class's image is still one piece of evidence, so no weight passes 1.
         evidence = log_evidence(likelihoods, balanced_weights(labels).clamp(max=1), NOISE_RATES)
         by_rate = evidence.amax(1)
-        decisive = by_rate.max() - by_rate[0] > DECISIVE_EVIDENCE
         likeliest = NOISE_RATES[int(by_rate.argmax())]
-        noise = likeliest if decisive or likeliest >= WIDESPREAD_NOISE else 0.0
+        needed = EVIDENCE_FOR_HIGH_RATE if likeliest >= HIGH_RATE else EVIDENCE_FOR_LOW_RATE
+        noise = likeliest if by_rate.max() - by_rate[0] > needed else 0.0
 
         # A few labels fit many rates and sharpnesses. The best of those alone would claim
         # certainty, so all are averaged by how likely they are.
