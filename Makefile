@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu-check
 
 demo: $(VENV)/.product
 	$(BIN)/featcache demo
@@ -17,6 +17,12 @@ lint: $(VENV)/.lint
 
 benchmark: $(VENV)/.product
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The features against the CPU's and open_clip's, then the speed. It stops if there is no usable GPU.
+gpu-check: $(VENV)/.test
+	$(BIN)/python -c "import featcache; print(featcache.pick_device('cuda'))"
+	$(BIN)/pytest -k cuda
+	$(BIN)/python -m benchmarks extraction --device cuda $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

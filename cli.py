@@ -3,9 +3,13 @@
 import atexit
 import gc
 import json
+import logging
+import re
 import signal
 import sys
+import warnings
 from collections.abc import Callable
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,50 +19,95 @@ from typer import Argument, Option
 
 import adapters
 import featcache
-from featcache.console import printable, say
+from featcache.terminal.console import Terminal, printable
 
 app = typer.Typer(
-    help="Extract CLIP features once, then fit and compare few-shot classifiers in seconds.",
+    help="Extract image features once, then fit and compare few-shot classifiers in seconds.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
 )
 
+CACHE, CLASSIFY, COMPARE, SHARE = "Make a cache", "Classify images", "Compare methods", "Share"
+SOURCE, ENCODER, PIXELS, TEXT = "Images and labels", "Encoder", "Pixels", "Prompts"
+VIEWS, MACHINE, OUTPUT, METHOD, DRAWS = "Views", "Hardware", "Output", "Method", "Draws"
+LANGUAGE_MODEL = "Language model"
+
+
+def command(job: str, *examples: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    epilog = "\n\n".join(f"Example: featcache {example}" for example in examples)
+    return app.command(rich_help_panel=job, epilog=epilog)
+
+
+def option(
+    topic: str, text: str, *names: str, metavar: str | None = None, default: str = ""
+) -> Any:
+    """`default` says in words what happens when the option is left out."""
+    shown = default or True
+    return Option(*names, help=text, metavar=metavar, rich_help_panel=topic, show_default=shown)
+
+
+def output_option(metavar: str, text: str) -> Any:
+    return option(OUTPUT, text, "-o", "--output", metavar=metavar)
+
+
 CachePath = Annotated[Path, Argument(metavar="CACHE.h5", help="A cache that extract wrote.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
-Root = Annotated[Path | None, Option(help="The folder that the listed paths start from.")]
+Device = Annotated[str, option(MACHINE, "auto, cpu, cuda, cuda:N or mps.")]
+Precision = Annotated[str, option(MACHINE, "auto, float32, float16 or bfloat16.")]
+Root = Annotated[Path | None, option(SOURCE, "The folder that the listed paths start from.")]
 PromptFiles = Annotated[
     list[str] | None,
-    Option(metavar="[SET=]FILE", help="SET is templates, descriptions, negative or contrastive."),
+    option(
+        TEXT, "SET is templates, descriptions, negative or contrastive.", metavar="FILE|SET=FILE"
+    ),
 ]
-ModelCopy = Annotated[str | None, Option(help="Where the model is, if not where the file says.")]
-Settings = Annotated[list[str] | None, Option("--set", metavar="METHOD.OPTION=VALUE")]
+EncoderCopy = Annotated[str | None, option(ENCODER, "Where the encoder is, if it has moved.")]
+Settings = Annotated[
+    list[str] | None, option(METHOD, "Set an option.", "--set", metavar="METHOD.OPTION=VALUE")
+]
 Validation = Annotated[
     Literal["none", "few", "full"],
-    Option(help="Extra labels to tune on: none, up to 4 a class, or the validation split."),
+    option(DRAWS, "Extra labels to tune on: none, up to 4 per class, or the validation split."),
 ]
-Labels = Annotated[Path | None, Option(help="A CSV of corrected labels, splits or groups.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output, whatever it holds.")]
+Labels = Annotated[
+    list[Path] | None, option(SOURCE, "A table of corrected labels, splits or groups.")
+]
+Overwrite = Annotated[bool, option(OUTPUT, "Start afresh, and replace the output.", "--overwrite")]
+Text = str | None
+Count = int | None
 
 
-def _numbers(text: str | None, option: str, kind: Callable[[str], Any] = float) -> Any:
-    if text is None:
+def _numbers(texts: str | list[str] | None, flag: str, kind: Callable[[str], Any] = float) -> Any:
+    if texts is None:
         return None
+    text = texts if isinstance(texts, str) else ",".join(texts)
     try:
         return tuple(kind(item.strip()) for item in text.split(","))
     except ValueError:
-        raise typer.BadParameter(f"{text!r} is not a list of numbers", param_hint=option) from None
+        raise typer.BadParameter(f"{text!r} is not a list of numbers", param_hint=flag) from None
 
 
 def _share(text: str) -> float:
     return float(text[:-1]) / 100 if text.endswith("%") else float(text)
 
 
-def _pairs(items: list[str] | None, option: str) -> dict[str, str]:
-    if bad := [item for item in items or () if "=" not in item]:
-        raise typer.BadParameter(f"{bad[0]!r} has no '='", param_hint=option)
-    return {key: value for key, _, value in (item.rpartition("=") for item in items or ())}
+def _pairs(items: list[str] | None, flag: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for item in items or ():
+        key, equals, value = item.rpartition("=")
+        if not equals or pairs.setdefault(key, value) != value:
+            fault = f"{key!r} is given twice" if equals else f"{item!r} has no '='"
+            raise typer.BadParameter(fault, param_hint=flag)
+    return pairs
+
+
+def _class_names(typed: str | None) -> list[str] | None:
+    from featcache.textfiles import read_text
+
+    if typed is None:
+        return None
+    is_file = "," not in typed and typed.strip()
+    names = read_text(Path(typed)).splitlines() if is_file else typed.split(",")
+    return [name.strip() for name in names if name.strip()]
 
 
 def _print(text: object) -> None:
@@ -80,159 +129,150 @@ def _options(
     pass
 
 
-@app.command()
-def demo(
-    output: Annotated[Path, Option("-o", "--output")] = Path("featcache-demo"),
-    model: Annotated[str, Option()] = "ViT-B-32/openai",
-    device: Device = "auto",
-) -> None:
-    """Run the main job on scikit-learn's digits."""
-    results = adapters.demo(output, model=model, device=device)
-    _print(f"{results}\n\nOpen {results.report}")
-
-
-@app.command()
+@command(CACHE, "extract scans/ -o scans.h5", "extract labels.csv --dry-run --preview seen.png")
 def extract(
     source: Annotated[
-        str, Argument(help="Class folders, a CSV, a CoOp split, a manifest or its name.")
+        str, Argument(help="Class folders, a table, a CoOp split, a manifest or its name.")
     ],
-    output: Annotated[Path | None, Option("-o", "--output", metavar="CACHE.h5")] = None,
+    output: Annotated[
+        Path | None, output_option("CACHE.h5", "The cache to write or update.")
+    ] = None,
+    root: Root = None,
+    classes: Annotated[
+        Text, option(SOURCE, "Classes, even if no image has them.", metavar="A,B|FILE")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, option(SOURCE, "Files or folders to leave out.", metavar="GLOB")
+    ] = None,
+    keep_masks: Annotated[bool | None, option(SOURCE, "Treat masks as images.")] = None,
+    path_column: Annotated[Text, option(SOURCE, "The table's column of paths.")] = None,
+    label_column: Annotated[Text, option(SOURCE, "The table's column of labels.")] = None,
+    split_column: Annotated[Text, option(SOURCE, "The table's column of splits.")] = None,
+    group_column: Annotated[
+        Text, option(SOURCE, "Its column of patients or scenes; or two, as site+patient.")
+    ] = None,
+    groups: Annotated[
+        Literal["auto", "folders", "none"] | None,
+        option(SOURCE, "folders: each folder in a class is a patient. none: there are no groups."),
+    ] = None,
+    train_per_class: Annotated[
+        Count, option(SOURCE, "Keep so many training images per class; 0 keeps all.")
+    ] = None,
+    name: Annotated[Text, option(SOURCE, "The data set's name in results.")] = None,
+    modality: Annotated[Text, option(SOURCE, "Such as x-ray, ct or mri.")] = None,
     model: Annotated[
-        str | None,
-        Option(
-            help="ARCH/TAG, hf-hub:ORG/REPO, a folder, or ARCH/CHECKPOINT. "
-            "[default: the manifest's, else ViT-B-16/openai]"
+        list[str] | None,
+        option(
+            ENCODER,
+            "ARCH/TAG, ORG/REPO, a folder, or ARCH/CHECKPOINT.",
+            default="the manifest's, else ViT-B-16/openai",
         ),
     ] = None,
     tuned_from: Annotated[
-        str | None, Option(help="The tag that a checkpoint was tuned from.")
+        Text, option(ENCODER, "The tag whose settings a checkpoint shares.")
     ] = None,
-    root: Root = None,
-    name: Annotated[str | None, Option(help="The data set's name in results.")] = None,
-    modality: Annotated[str | None, Option(help="Such as x-ray, ct or mri.")] = None,
     prompts: PromptFiles = None,
     wording: Annotated[
-        list[str] | None, Option(metavar="LABEL=WORDS", help="A class's words in prompts.")
+        list[str] | None, option(TEXT, "A class's words in prompts.", metavar="LABEL=WORDS")
     ] = None,
-    views: Annotated[int | None, Option(help="Random crops of each training image.")] = None,
-    test_views: Annotated[
-        int | None, Option(help="Random crops of each test image, for TPT.")
-    ] = None,
-    view_area: Annotated[
-        str | None, Option(metavar="LO,HI", help="A crop's share of the area. [default: 0.5,1]")
-    ] = None,
-    train_per_class: Annotated[
-        int | None, Option(help="Keep this many training images a class.")
-    ] = None,
-    exclude: Annotated[
-        list[str] | None, Option(metavar="GLOB", help="Files or folders to leave out.")
-    ] = None,
-    keep_masks: Annotated[bool, Option("--keep-masks", help="Treat masks as images.")] = False,
-    path_column: Annotated[str, Option(help="The CSV's column of paths.")] = "path",
-    label_column: Annotated[str, Option(help="The CSV's column of labels.")] = "label",
-    split_column: Annotated[str, Option(help="The CSV's column of splits.")] = "split",
-    group_column: Annotated[str, Option(help="The CSV's column of patients or scenes.")] = "group",
     bands: Annotated[
-        str | None, Option(metavar="R,G,B", help="Bands to show, counted from 1.")
+        Text, option(PIXELS, "Bands to show, counted from 1.", metavar="R,G,B")
     ] = None,
     value_range: Annotated[
-        str | None,
-        Option("--range", metavar="LO,HI", help="Values shown as black and white, past 8 bits."),
+        Text,
+        option(PIXELS, "Values shown as black and white, past 8 bits.", "--range", metavar="LO,HI"),
     ] = None,
-    window: Annotated[
-        str | None, Option(metavar="C,W", help="DICOM window centre and width.")
-    ] = None,
+    window: Annotated[Text, option(PIXELS, "DICOM window centre and width.", metavar="C,W")] = None,
     resize: Annotated[
-        Literal["crop", "pad", "squash"] | None, Option(help="[default: the model's]")
+        Literal["crop", "pad", "squash"] | None,
+        option(PIXELS, "How a picture is fitted to the square.", default="the encoder's"),
+    ] = None,
+    views: Annotated[Count, option(VIEWS, "Random crops of each training image.")] = None,
+    test_views: Annotated[Count, option(VIEWS, "Random crops of each test image, for TPT.")] = None,
+    view_area: Annotated[
+        Text, option(VIEWS, "A crop's share of the area.", metavar="LO,HI", default="0.5,1")
     ] = None,
     device: Device = "auto",
-    precision: Annotated[str, Option(help="auto, float32, float16 or bfloat16.")] = "auto",
-    batch_size: Annotated[int | None, Option(help="Images encoded at once.")] = None,
-    workers: Annotated[int | None, Option(help="Images decoded at once.")] = None,
-    shard: Annotated[str | None, Option(metavar="I/N", help="Encode share I of N, from 0.")] = None,
+    precision: Precision = "auto",
+    batch_size: Annotated[Count, option(MACHINE, "Images encoded at once.")] = None,
+    workers: Annotated[Count, option(MACHINE, "Processes that decode images.")] = None,
+    shard: Annotated[Text, option(MACHINE, "Encode share I of N, from 0.", metavar="I/N")] = None,
     overwrite: Overwrite = False,
+    drop_missing: Annotated[
+        bool, option(OUTPUT, "Let images that have gone leave the cache.", "--drop-missing")
+    ] = False,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Check the images; load no weights.")
+        bool, option(OUTPUT, "Check the images; load no weights.", "--dry-run")
     ] = False,
     preview: Annotated[
-        Path | None, Option(metavar="FILE.png", help="Draw what the model sees.")
+        Path | None, option(OUTPUT, "Draw what the encoder sees.", metavar="FILE.png")
     ] = None,
 ) -> None:
     """Encode images and prompts into one cache. The same command resumes and updates it."""
-    from featcache.sharing.display import extraction_summary
+    from featcache.terminal.summaries import extraction_summary
 
-    try:
-        result = featcache.extract(
-            source,
-            output,
-            model=model,
-            tuned_from=tuned_from,
-            root=root,
-            name=name,
-            modality=modality,
-            prompts=prompts or (),
-            wording=_pairs(wording, "--wording"),
-            views=views,
-            test_views=test_views,
-            view_area=_numbers(view_area, "--view-area"),
-            train_per_class=train_per_class,
-            exclude=exclude or (),
-            keep_masks=keep_masks,
-            columns=featcache.Columns(path_column, label_column, split_column, group_column),
-            bands=_numbers(bands, "--bands", int),
-            range=_numbers(value_range, "--range"),
-            window=_numbers(window, "--window"),
-            resize=resize,
-            device=device,
-            precision=precision,
-            batch_size=batch_size,
-            workers=workers,
-            shard=shard,
-            overwrite=overwrite,
-            dry_run=dry_run,
-            preview=preview,
-        )
-    except KeyboardInterrupt:
-        say("Stopped. Finished work is kept, and the same command resumes.")
-        raise
+    result = featcache.extract(
+        source,
+        output,
+        model=model,
+        tuned_from=tuned_from,
+        root=root,
+        name=name,
+        modality=modality,
+        classes=_class_names(classes),
+        prompts=prompts or (),
+        wording=_pairs(wording, "--wording"),
+        views=views,
+        test_views=test_views,
+        view_area=_numbers(view_area, "--view-area"),
+        train_per_class=train_per_class,
+        exclude=exclude,
+        keep_masks=keep_masks,
+        columns=featcache.Columns(path_column, label_column, split_column, group_column),
+        groups=groups,
+        bands=_numbers(bands, "--bands", int),
+        range=_numbers(value_range, "--range"),
+        window=_numbers(window, "--window"),
+        resize=resize,
+        device=device,
+        precision=precision,
+        batch_size=batch_size,
+        workers=workers,
+        shard=shard,
+        overwrite=overwrite,
+        drop_missing=drop_missing,
+        dry_run=dry_run,
+        preview=preview,
+    )
     if result.size:
         _print(extraction_summary(result.census, result.output, result.size))
 
 
-@app.command()
-def info(cache: CachePath, as_json: Annotated[bool, Option("--json")] = False) -> None:
-    """Describe a cache."""
-    from featcache.sharing.display import cache_summary
-
-    described = featcache.info(cache)
-    _print(json.dumps(described, indent=1) if as_json else cache_summary(described))
-
-
-@app.command()
-def verify(file: Annotated[Path, Argument(help="A cache or a fitted model.")]) -> None:
-    """Check every row of a file against its checksum."""
-    _print(f"{file} is whole: all {featcache.verify(file):,} rows pass their checksums.")
-
-
-@app.command()
+@command(CACHE, "prompts scans.h5 --prompts templates.txt")
 def prompts(
     cache: CachePath,
     prompts: PromptFiles = None,
     llm: Annotated[
-        str | None,
-        Option(
-            metavar="URL_OR_MODEL", help="An OpenAI-compatible server, or a transformers model."
+        Text,
+        option(
+            LANGUAGE_MODEL,
+            "An OpenAI-compatible server, or a transformers model.",
+            metavar="URL|MODEL",
         ),
     ] = None,
-    llm_model: Annotated[str | None, Option(help="The model's name on that server.")] = None,
+    llm_model: Annotated[Text, option(LANGUAGE_MODEL, "Its name on that server.")] = None,
     save: Annotated[
         Path | None,
-        Option(metavar="FILE.toml", help="Where the answers go. [default: beside the cache]"),
+        option(
+            LANGUAGE_MODEL, "Where the answers go.", metavar="FILE.toml", default="beside the cache"
+        ),
     ] = None,
-    confusers: Annotated[int, Option(help="Confusable classes asked about, for each class.")] = 3,
-    descriptions: Annotated[int, Option(help="Descriptions asked for, for each class.")] = 5,
-    timeout: Annotated[float, Option(help="Seconds to wait for one answer.")] = 120,
-    model: ModelCopy = None,
+    confusers: Annotated[
+        int, option(LANGUAGE_MODEL, "Similar classes asked about, per class.")
+    ] = 3,
+    descriptions: Annotated[int, option(LANGUAGE_MODEL, "Descriptions asked for, per class.")] = 5,
+    timeout: Annotated[float, option(LANGUAGE_MODEL, "Seconds to wait for one answer.")] = 120,
+    model: EncoderCopy = None,
     device: Device = "auto",
 ) -> None:
     """Add or replace prompt sets, from files or from a language model. Needs no images."""
@@ -251,82 +291,50 @@ def prompts(
     _print(f"{cache} now has " + ", ".join(f"{n:,} {name}" for name, n in counts.items()) + ".")
 
 
-@app.command()
-def adapt(
-    caches: Annotated[list[Path], Argument(metavar="CACHE.h5...")],
-    method: Annotated[
-        str | None,
-        Option(
-            metavar="A,B",
-            help="Names, NAME+OPTION=VALUE, MODULE:CLASS or all. [default: zero-shot,tcla,scan,layer-ridge]",
-        ),
-    ] = None,
-    shots: Annotated[
-        str | None, Option(metavar="K,K", help="[default: those of 1,2,4,8,16 that fit]")
-    ] = None,
-    seeds: Annotated[int, Option(help="How many draws.")] = 5,
-    settings: Settings = None,
-    validation: Validation = "none",
-    test: Annotated[Path | None, Option(metavar="OTHER.h5", help="Score on another cache.")] = None,
-    label_noise: Annotated[
-        str, Option(metavar="P,P", help="Share of wrong labels: 0.25 or 25%.")
-    ] = "0",
-    labels: Labels = None,
-    metric: Annotated[
-        Literal["accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error"],
-        Option(help="What the tables show."),
-    ] = "balanced_accuracy",
-    model: ModelCopy = None,
-    device: Device = "auto",
-    output: Annotated[
-        Path | None,
-        Option("-o", "--output", metavar="DIR", help="Save results.csv and report.html."),
-    ] = None,
-    report: Annotated[bool, Option(help="Write report.html under -o.")] = True,
+@command(CACHE, "info scans.h5")
+def info(
+    cache: CachePath,
+    as_json: Annotated[bool, option(OUTPUT, "Give everything, as JSON.", "--json")] = False,
 ) -> None:
-    """Compare few-shot methods on the same draws."""
-    from adapters.methods.registry import parse_settings
+    """Describe a cache."""
+    from featcache.terminal.summaries import cache_summary
 
-    results = adapters.adapt(
-        caches,
-        method=method,
-        shots=_numbers(shots, "--shots", int),
-        seeds=seeds,
-        settings=parse_settings(settings or ()),
-        validation=validation,
-        test=test,
-        label_noise=_numbers(label_noise, "--label-noise", _share),
-        labels=labels,
-        metric=metric,
-        model=model,
-        device=device,
-        output=output,
-        report=report,
-    )
-    _print(f"{results}\n\nOpen {results.report}" if results.report else results)
+    described = featcache.info(cache)
+    _print(json.dumps(described, indent=1) if as_json else in_flags(cache_summary(described)))
 
 
-@app.command()
+@command(CACHE, "datasets eurosat")
+def datasets(
+    name: Annotated[Text, Argument(help="Show this set's source and layout.")] = None,
+) -> None:
+    """List the public data sets that extract knows by name."""
+    from featcache.sources.manifests import shipped_manifest
+    from featcache.terminal.summaries import dataset_details, dataset_list
+
+    _print(dataset_details(shipped_manifest(name)) if name else dataset_list(featcache.datasets()))
+
+
+@command(CLASSIFY, "fit scans.h5 -o model.h5 --suspects suspects.csv")
 def fit(
     cache: CachePath,
-    output: Annotated[Path, Option("-o", "--output", metavar="MODEL.h5")],
-    method: Annotated[str, Option(help="A name, or MODULE:CLASS.")] = "layer-ridge",
-    shots: Annotated[
-        int | None, Option(help="Labels a class. [default: all training labels]")
-    ] = None,
-    seed: Annotated[int, Option(help="Which draw.")] = 0,
+    output: Annotated[Path, output_option("MODEL.h5", "The model to write.")],
+    method: Annotated[str, option(METHOD, "A name, or MODULE:CLASS.")] = "layer-ridge",
     settings: Settings = None,
+    shots: Annotated[
+        Count, option(DRAWS, "Labels per class.", default="all training labels")
+    ] = None,
+    seed: Annotated[int, option(DRAWS, "Which draw.")] = 0,
     validation: Validation = "none",
     labels: Labels = None,
     suspects: Annotated[
-        Path | None, Option(metavar="FILE.csv", help="Save the labels that look wrong.")
+        Path | None, option(OUTPUT, "Save the labels that look wrong.", metavar="FILE.csv")
     ] = None,
-    model: ModelCopy = None,
+    model: EncoderCopy = None,
     device: Device = "auto",
 ) -> None:
-    """Fit one method and save it, for predict."""
-    from adapters.display import fit_summary
+    """Fit one method on a cache's labels, and save it for predict."""
     from adapters.methods.registry import parse_settings
+    from adapters.terminal import fit_summary
 
     result = adapters.fit(
         cache,
@@ -344,43 +352,154 @@ def fit(
     _print(f"{fit_summary(result, suspects)}\nWrote {output}.")
 
 
-@app.command()
+@command(CLASSIFY, "predict model.h5 new-scans/ -o predictions.csv")
 def predict(
     fitted: Annotated[Path, Argument(metavar="MODEL.h5", help="A file that fit wrote.")],
     images: Annotated[
         list[Path],
-        Argument(
-            metavar="IMAGES_OR_CACHE...", help="A cache, folders, image files or a CSV of paths."
-        ),
+        Argument(metavar="IMAGES...", help="A cache, folders, image files or a table of paths."),
     ],
-    output: Annotated[Path, Option("-o", "--output", metavar="FILE.csv")],
+    output: Annotated[Path, output_option("FILE.csv", "The predictions to write.")],
     root: Root = None,
-    model: ModelCopy = None,
+    model: Annotated[
+        list[str] | None, option(ENCODER, "Where each encoder is, if it has moved.")
+    ] = None,
     method: Annotated[
-        str | None, Option(metavar="MODULE:CLASS", help="Your own class, if the file holds one.")
+        Text, option(METHOD, "Your own class, if the file holds one.", metavar="MODULE:CLASS")
     ] = None,
     device: Device = "auto",
+    precision: Precision = "auto",
 ) -> None:
     """Label images, or a cache, with a fitted model."""
-    from adapters.display import prediction_summary
+    from adapters.terminal import prediction_summary
 
     result = adapters.predict(
-        fitted, images, output, root=root, model=model, method=method, device=device
+        fitted,
+        images,
+        output,
+        root=root,
+        model=model,
+        method=method,
+        device=device,
+        precision=precision,
     )
+    if not result.paths:
+        raise featcache.FeatcacheError(
+            f"No input could be read. {output} gives the reason for each."
+        )
     _print(f"{prediction_summary(result)}\nWrote {output}.")
 
 
-@app.command()
+@command(
+    COMPARE,
+    "adapt scans.h5 -o results/",
+    "adapt a.h5 b.h5 --method tcla,gda --shots 1,4,16 --seeds 50",
+)
+def adapt(
+    caches: Annotated[list[Path], Argument(metavar="CACHE.h5...", help="One or more caches.")],
+    method: Annotated[
+        list[str] | None,
+        option(
+            METHOD,
+            "Names, NAME+OPTION=VALUE, MODULE:CLASS or all.",
+            metavar="A,B",
+            default="zero-shot,tcla,scan,layer-ridge",
+        ),
+    ] = None,
+    settings: Settings = None,
+    shots: Annotated[
+        list[str] | None,
+        option(DRAWS, "Labels per class.", metavar="K,K", default="those of 1,2,4,8,16 that fit"),
+    ] = None,
+    seeds: Annotated[int, option(DRAWS, "How many draws.")] = 5,
+    validation: Validation = "none",
+    label_noise: Annotated[
+        list[str] | None,
+        option(DRAWS, "Share of wrong labels: 0.25 or 25%.", metavar="P,P", default="0"),
+    ] = None,
+    labels: Labels = None,
+    test: Annotated[
+        Path | None, option(SOURCE, "Score on another cache.", metavar="OTHER.h5")
+    ] = None,
+    separate_patients: Annotated[
+        bool,
+        option(
+            SOURCE, "Its patients are other people, even where ids match.", "--separate-patients"
+        ),
+    ] = False,
+    output: Annotated[
+        Path | None, output_option("DIR", "Add the runs to the study in this folder.")
+    ] = None,
+    metric: Annotated[
+        Literal["accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error"],
+        option(
+            OUTPUT,
+            "accuracy, balanced_accuracy, macro_f1, auroc or calibration_error.",
+            metavar="NAME",
+        ),
+    ] = "balanced_accuracy",
+    report: Annotated[bool, option(OUTPUT, "Write report.html there.")] = True,
+    overwrite: Overwrite = False,
+    model: EncoderCopy = None,
+    device: Device = "auto",
+) -> None:
+    """Compare few-shot methods on the same draws."""
+    from adapters.methods.registry import parse_settings
+
+    study = adapters.adapt(
+        caches,
+        method=",".join(method) if method else None,
+        shots=_numbers(shots, "--shots", int),
+        seeds=seeds,
+        settings=parse_settings(settings or ()),
+        validation=validation,
+        test=test,
+        separate_patients=separate_patients,
+        label_noise=_numbers(label_noise or "0", "--label-noise", _share),
+        labels=labels,
+        metric=metric,
+        model=model,
+        device=device,
+        output=output,
+        report=report,
+        overwrite=overwrite,
+    )
+    _print(f"{study}\n\nOpen {study.report}" if study.report else study)
+
+
+@command(COMPARE, "methods tcla")
+def methods(name: Annotated[Text, Argument(help="Show this method's options.")] = None) -> None:
+    """List the methods."""
+    from adapters.methods.registry import built_in
+    from adapters.terminal import method_details, method_list
+
+    _print(method_details(built_in(name)) if name else method_list(adapters.list_methods()))
+
+
+@command(COMPARE, "demo")
+def demo(
+    output: Annotated[Path, output_option("DIR", "Where everything goes.")] = Path(
+        "featcache-demo"
+    ),
+    model: Annotated[str, option(ENCODER, "As for extract.")] = "ViT-B-32/openai",
+    device: Device = "auto",
+) -> None:
+    """Extract scikit-learn's handwritten digits, and compare the methods on them."""
+    study = adapters.demo(output, model=model, device=device)
+    _print(f"{study}\n\nOpen {study.report}")
+
+
+@command(SHARE, "export scans.h5 -o shared.h5 --key key.csv")
 def export(
     cache: CachePath,
-    output: Annotated[Path, Option("-o", "--output", metavar="SHARED.h5")],
+    output: Annotated[Path, output_option("SHARED.h5", "The copy to write.")],
     layers: Annotated[
-        str | None, Option(metavar="N,N|none", help="Blocks to keep. [default: all]")
+        Text, option(OUTPUT, "Blocks to keep.", metavar="N,N|none", default="all")
     ] = None,
-    views: Annotated[bool, Option(help="Keep the views.")] = True,
-    name: Annotated[str | None, Option(help="The data set's name in the copy.")] = None,
+    views: Annotated[bool, option(OUTPUT, "Keep the views.")] = True,
+    name: Annotated[Text, option(OUTPUT, "The data set's name in the copy.")] = None,
     key: Annotated[
-        Path | None, Option(metavar="FILE.csv", help="Save which code is which file.")
+        Path | None, option(OUTPUT, "Save which code is which file.", metavar="FILE.csv")
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -392,40 +511,57 @@ def export(
     _print(f"Wrote {written}.")
 
 
-@app.command()
-def methods(
-    name: Annotated[str | None, Argument(help="Show this method's options.")] = None,
-) -> None:
-    """List the methods."""
-    from adapters.display import method_details, method_list
-    from adapters.methods.registry import built_in
-
-    _print(method_details(built_in(name)) if name else method_list(adapters.list_methods()))
+@command(SHARE, "verify shared.h5")
+def verify(file: Annotated[Path, Argument(help="A cache or a fitted model.")]) -> None:
+    """Check every row of a file against its checksum."""
+    _print(f"{file} is whole: all {featcache.verify(file):,} rows pass their checksums.")
 
 
-@app.command()
-def datasets(
-    name: Annotated[str | None, Argument(help="Show this set's source and layout.")] = None,
-) -> None:
-    """List the data sets that extract knows by name."""
-    from featcache.sharing.display import dataset_details, dataset_list
-    from featcache.sources.manifests import shipped_manifest
+def in_flags(message: str) -> str:
+    """The library writes `views=10` and `info()`. Here those are --views 10 and `featcache info`."""
 
-    _print(dataset_details(shipped_manifest(name)) if name else dataset_list(featcache.datasets()))
+    def translated(match: re.Match[str]) -> str:
+        name, is_call, value = match.groups()
+        if is_call:
+            commands = {"add_prompts": "prompts", "list_methods": "methods"}
+            return f"`featcache {commands.get(name, name)}`"
+        flag = _flags().get(re.sub(r"columns\.(.*)", r"\1_column", name))
+        return f"{flag} {value or ''}".strip() if flag else match[0]
+
+    return re.sub(r"`([a-z_.]+)(\(\))?(?:=([^`]*))?`", translated, message)
+
+
+@cache
+def _flags() -> dict[str, str]:
+    """By the name of the library's parameter."""
+    commands: Any = typer.main.get_command(app)
+    every = [parameter for each in commands.commands.values() for parameter in each.params]
+    flags = {found.name: found.opts[-1] for found in every if found.opts[-1].startswith("--")}
+    return flags | {"range": "--range", "output": "-o"}
+
+
+def _stop(*_: object) -> None:
+    """A scheduler's warning before it kills a job is treated as Ctrl-C, which saves finished work."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it may come twice: from Slurm and from torchrun
+    raise KeyboardInterrupt
 
 
 def main() -> None:
-    # A scheduler's warning before it kills a job is treated as Ctrl-C, which saves finished work.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _stop)
     # Python's last search for cycles, among torch's objects, would add up to a second.
     atexit.register(gc.freeze)
+    # featcache holds its own limit on pixels, and reports a bad file once, as skipped.
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+    terminal = Terminal(in_flags)
     try:
-        app(prog_name="featcache")
+        with terminal.attached():
+            app(prog_name="featcache")
     except featcache.FeatcacheError as error:
-        say(f"Error: {error}")
+        terminal.say(f"Error: {error}")
         sys.exit(1)
     except OSError as error:
-        say(f"Error: {error.filename or 'the system says'}: {error.strerror or error}.")
+        terminal.say(f"Error: {error.filename or 'the system says'}: {error.strerror or error}.")
         sys.exit(1)
 
 

@@ -1,47 +1,8 @@
-"""Few-shot methods, episodes, metrics and reports, on cached features."""
+"""Few-shot methods on cached features: fitting them, comparing them and predicting with them.
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+The public names are in __init__.pyi. Each loads on first use, so `featcache --help` imports no torch.
+"""
 
-if TYPE_CHECKING:
-    from adapters.contract import check_adapter
-    from adapters.digits import demo
-    from adapters.episodes.features import Features
-    from adapters.episodes.task import Task
-    from adapters.fitted.fit import fit
-    from adapters.fitted.predict import predict
-    from adapters.methods.base import Adapter, Needs
-    from adapters.methods.registry import list_methods
-    from adapters.sweep.adapt import adapt
+import lazy_loader
 
-# Loaded on first use, so that `featcache --help` never imports torch.
-_HOMES = {
-    "Adapter": "methods.base",
-    "Features": "episodes.features",
-    "Needs": "methods.base",
-    "Task": "episodes.task",
-    "adapt": "sweep.adapt",
-    "check_adapter": "contract",
-    "demo": "digits",
-    "fit": "fitted.fit",
-    "list_methods": "methods.registry",
-    "predict": "fitted.predict",
-}
-__all__ = [
-    "Adapter",
-    "Features",
-    "Needs",
-    "Task",
-    "adapt",
-    "check_adapter",
-    "demo",
-    "fit",
-    "list_methods",
-    "predict",
-]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'adapters' has no attribute {name!r}")
-    return getattr(import_module(f"adapters.{_HOMES[name]}"), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -14,7 +14,7 @@ from adapters.methods.base import Adapter
 from adapters.methods.registry import configured
 
 if TYPE_CHECKING:
-    from featcache.encoder.text import TextTower
+    from featcache import TextTower
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
-"""The `demo` command: the main job on scikit-learn's handwritten digits."""
+"""`demo`: the main job on scikit-learn's handwritten digits."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from adapters.sweep.adapt import adapt
-from adapters.sweep.results import Results
-from featcache.console import say
-from featcache.store.atomic import require_folder, write_text
+import featcache
+from adapters.comparison import Study, adapt
+from featcache import require_folder, write_text
+
+log = logging.getLogger(__name__)
 
 DEMO_MODEL = "ViT-B-32/openai"
 IMAGES_PER_DIGIT = 50
@@ -18,18 +20,26 @@ TEMPLATES = ("a handwritten digit {}.", "a blurry photo of the number {}.")
 
 def demo(
     output: str | Path = "featcache-demo", *, model: str = DEMO_MODEL, device: str | None = None
-) -> Results:
-    """Write the digits as class folders, extract them, and compare the default methods."""
-    from featcache.extraction.extract import extract
+) -> Study:
+    """Write the digits as class folders, extract them, and compare the default methods.
 
+    Args:
+        output: The folder for the images, the cache and the study.
+        model, device: As for `extract`.
+    """
     folder = Path(output)
     _write_digits(folder / "digits")
     write_text(folder / "templates.txt", "\n".join(TEMPLATES) + "\n")
-    say(f"Extracting {10 * IMAGES_PER_DIGIT} digits with {model}; a first run downloads the model.")
+    log.info(f"Extracting {10 * IMAGES_PER_DIGIT} digits with {model}; a first run downloads it.")
     cache = folder / "digits.h5"
-    extract(folder / "digits", cache, model=model, prompts=folder / "templates.txt", device=device)
-    adapting_on = None if device == "mps" else device
-    return adapt(cache, shots=[1, 4, 16], seeds=3, device=adapting_on, output=folder)
+    on = str(featcache.pick_device(device))  # so few digits need no GPU, if it cannot be used
+    featcache.extract(
+        folder / "digits", cache, model=model, prompts=folder / "templates.txt", device=on
+    )
+    adapting_on = "cpu" if on == "mps" else on
+    return adapt(
+        cache, shots=[1, 4, 16], seeds=3, device=adapting_on, output=folder, overwrite=True
+    )
 
 
 def _write_digits(folder: Path) -> None:

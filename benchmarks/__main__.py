@@ -1,15 +1,18 @@
 import argparse
+import logging
 import tempfile
 from pathlib import Path
 
 import torch
 
-from benchmarks import adaptation, assembly, extraction, imagenet_size, scaling
+from benchmarks import adaptation, assembly, extraction, feeding, imagenet_size, scaling, twins
 from benchmarks.measures import Bench
 from featcache.devices import pick_device
 
 PARTS = {
     "extraction": extraction.run,
+    "feeding": feeding.run,
+    "twins": twins.run,
     "adaptation": adaptation.run,
     "imagenet": imagenet_size.run,
     "scaling": scaling.run,
@@ -25,8 +28,11 @@ arguments = parser.parse_args()
 if unknown := set(arguments.parts) - set(PARTS):
     parser.error(f"no such part: {', '.join(sorted(unknown))}")
 
+logging.getLogger().addHandler(logging.NullHandler())
 with tempfile.TemporaryDirectory() as scratch:
-    bench = Bench(pick_device(arguments.device), Path(scratch), arguments.images, arguments.cache)
+    bench = Bench(
+        pick_device(arguments.device, insist=True), Path(scratch), arguments.images, arguments.cache
+    )
     print(f"{bench.device}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     print(f"float32 matrix-product peak: {bench.peak() / 1e9:,.0f} GFLOP/s")
     for part in arguments.parts or PARTS:

@@ -40,6 +40,7 @@ def run(bench: Bench) -> None:
 def _sweep(bench: Bench, cache: Path, method: str) -> float:
     options = ["--method", method, "--shots", ",".join(map(str, SHOTS)), "--seeds", SEEDS]
     options += ["--device", bench.adapting_device, "-o", bench.scratch / "sweep", "--no-report"]
+    options += ["--overwrite"]
     return command("adapt", cache, *options)[0]
 
 

@@ -7,22 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from adapters.episodes.synthetic import SyntheticSet
-from benchmarks.made_up_cache import VIT_B
+from benchmarks.made_up_cache import VIT_B, encoder_of
 from benchmarks.measures import Bench
 from featcache.extraction.inventory import Inventory
-from featcache.pixels.rules import ViewRecipe
-from featcache.store.header import Provenance
-from featcache.store.parts import CLEAN, PartFolder, PartHeader, PartWriter
+from featcache.rules import CLEAN, ViewRecipe
+from featcache.store.parts import PartFolder, PartHeader, PartWriter
 from featcache.store.writer import Reserved, new_container
 
 ROWS, SHARDS, BATCH = 51_200, (1, 64), 200
-ENCODER = SyntheticSet(2).encoder.model_copy(update={"taps": VIT_B})
-HEADER = PartHeader(
-    identity=ENCODER.identity,
-    recipe=ViewRecipe(),
-    provenance=Provenance(precision="float32", device="cpu", versions={}),
-)
+ENCODER = encoder_of(VIT_B)
+HEADER = PartHeader(identity=ENCODER.identity, recipe=ViewRecipe(), provenance=[])
 KEYS = sorted((hashlib.sha256(b"%d" % row).hexdigest(), CLEAN) for row in range(ROWS))
 
 
@@ -33,10 +27,10 @@ def run(bench: Bench) -> None:
 
 def _measure(bench: Bench, shards: int) -> None:
     output, copy = bench.scratch / "joined.h5", bench.scratch / "copy.h5"
-    folder = PartFolder(output, ENCODER.identity)
+    folder = PartFolder(output)
     features = np.random.default_rng(0).random((BATCH, sum(VIT_B.values()))).astype(np.float16)
     for own in (KEYS[index::shards] for index in range(shards)):
-        with PartWriter(folder, lambda: HEADER) as parts:
+        with PartWriter(folder, features.shape[1], lambda: HEADER) as parts:
             for start in range(0, len(own), BATCH):
                 parts.add(own[start : start + BATCH], features)
     ours = bench.seconds(lambda: _join(folder, output))
@@ -52,11 +46,11 @@ def _measure(bench: Bench, shards: int) -> None:
 
 
 def _join(folder: PartFolder, output: Path) -> None:
-    inventory = Inventory(folder, None, ENCODER, HEADER.recipe, {sha256 for sha256, _ in KEYS})
-    arrays = {tap: Reserved((ROWS, width)) for tap, width in VIT_B.items()}
+    inventory = Inventory(folder, None, ENCODER, HEADER.recipe)
+    arrays = {layer: Reserved((ROWS, width)) for layer, width in VIT_B.items()}
     with new_container(output, "cache", HEADER, arrays) as writer:
-        for tap, rows, features in inventory.copy(KEYS):
-            writer.put(tap, rows, features)
+        for layer, rows, features in inventory.copy(KEYS):
+            writer.put(layer, rows, features)
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -1,16 +1,14 @@
 """What users write today: open_clip's `encode_image` over a DataLoader, for the last layer."""
 
-import os
-
 import open_clip
 import torch
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 from benchmarks.measures import Bench
-from featcache.extraction.stream import MOST_WORKERS
+from featcache.extraction.workers import usual_workers
 
-BATCH_SIZE = 32
+BATCH_SIZE, TUNED_BATCH_SIZE = 32, 256
 
 
 def images_a_second(bench: Bench, architecture: str, tuned: bool = False) -> float:
@@ -20,9 +18,11 @@ def images_a_second(bench: Bench, architecture: str, tuned: bool = False) -> flo
     )
     model.eval()
     photos = ImageFolder(bench.images, preprocess)
-    workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+    workers = usual_workers()
     tuning = {"num_workers": workers, "pin_memory": True, "multiprocessing_context": "fork"}
-    loader = DataLoader(photos, BATCH_SIZE, **(tuning if tuned else {}))
+    loader = DataLoader(
+        photos, TUNED_BATCH_SIZE if tuned else BATCH_SIZE, **(tuning if tuned else {})
+    )
 
     @torch.no_grad()
     def loop(most_batches: int | None = None) -> None:

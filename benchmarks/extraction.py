@@ -1,7 +1,5 @@
-"""`extract` against the loop that users write. Both leave out loading the model."""
+"""`extract` against the loop that users write. Both leave out loading the encoder."""
 
-import contextlib
-import io
 import statistics
 from pathlib import Path
 from unittest.mock import patch
@@ -12,19 +10,23 @@ import torch
 import featcache
 from benchmarks import baseline
 from benchmarks.measures import ROUNDS, Bench, spread
-from featcache.encoder.model import load_model
-from featcache.encoder.names import resolve
+from featcache.encoder.loading import load, resolve
+from featcache.encoder.runner import TowerRunner
 from featcache.extraction import extract as extract_module
-from featcache.pixels.rules import PixelRules
+from featcache.rules import PixelRules
 
 # For one image, of the products that featcache computes. The stock models take 12.2 and 8.8.
-GIGAFLOPS = {"RN50": 10.8, "ViT-B-32": 8.6}
+GIGAFLOPS = {"RN50": 10.8, "ViT-B-32": 8.6, "ViT-B-16": 35.1}
+GPU_GOALS = "the goals are 2 for the ratio, and 95% of the encoder's own rate"
 
 
 def run(bench: Bench) -> None:
     on_gpu = bench.device.type == "cuda"
     precisions = ["float16"] if on_gpu else ["float32"] + ["bfloat16"] * bench.has_bfloat16
-    for architecture, gigaflops in GIGAFLOPS.items():
+    if on_gpu:
+        print(GPU_GOALS)
+    for architecture in list(GIGAFLOPS)[: 3 if on_gpu else 2]:
+        gigaflops = GIGAFLOPS[architecture]
         rounds = [
             {"baseline": bench.afresh(baseline.images_a_second, architecture, on_gpu)}
             | {each: bench.afresh(_extract, architecture, each) for each in precisions}
@@ -57,19 +59,16 @@ def _output(bench: Bench, precision: str) -> Path:
     return bench.scratch / f"{precision}.h5"
 
 
-def _load(bench: Bench, architecture: str):
-    spec = resolve(f"{architecture}/openai")
-    return load_model(spec, spec.preprocessing(None), PixelRules(), bench.device)
+def _load(architecture: str):
+    encoder = resolve(f"{architecture}/openai")
+    return load(encoder, encoder.preprocessing(None), PixelRules())
 
 
 def _extract(bench: Bench, architecture: str, precision: str) -> float:
     """Images a second, with listing, hashing, decoding, packing, prompts and writing."""
-    output, model = _output(bench, precision), _load(bench, architecture)
+    output, model = _output(bench, precision), _load(architecture)
     options = {"model": model.info.name, "precision": precision, "device": str(bench.device)}
-    with (
-        patch.object(extract_module, "load_model", return_value=model),
-        contextlib.redirect_stderr(io.StringIO()),
-    ):
+    with patch.object(extract_module, "load", return_value=model):
         seconds = bench.seconds(
             lambda: featcache.extract(bench.images, output, overwrite=True, **options)
         )
@@ -80,10 +79,10 @@ def _extract(bench: Bench, architecture: str, precision: str) -> float:
 def _deviation(reduced: Path, exact: Path) -> str:
     with featcache.Cache(reduced) as one, featcache.Cache(exact) as other:
         cosines = {
-            tap: torch.cosine_similarity(
-                *(torch.from_numpy(cache.features(tap)).double() for cache in (one, other))
+            layer: torch.cosine_similarity(
+                *(torch.from_numpy(cache.features(layer)).double() for cache in (one, other))
             ).numpy()
-            for tap in other.taps
+            for layer in other.taps
         }
     return (
         f"cosine to float32: {np.median(cosines['embedding']):.5f} for the median embedding, "
@@ -92,7 +91,8 @@ def _deviation(reduced: Path, exact: Path) -> str:
 
 
 def _encoder_alone(bench: Bench, architecture: str) -> float:
-    tower = _load(bench, architecture).image_tower()
+    encoder = _load(architecture)
+    tower = TowerRunner(encoder.tower, encoder.info.identity.preprocessing, bench.device, "float16")
     pictures = torch.zeros(tower.batch_size, 224, 224, 3, dtype=torch.uint8, device=bench.device)
     bench.seconds(lambda: tower.encode(pictures))
     return 20 * len(pictures) / bench.seconds(lambda: [tower.encode(pictures) for _ in range(20)])

@@ -15,8 +15,9 @@ def run(bench: Bench) -> None:
         cache = write_cache(bench.scratch / "large.h5", VIT_B, CLASSES, SHOTS, queries // CLASSES)
         for method in methods:
             options = ["--method", method, "--shots", SHOTS, "--seeds", 1, "--device", device]
-            seconds, peak = command("adapt", cache, *options, "-o", bench.scratch, "--no-report")
-            (row,) = csv.DictReader((bench.scratch / "results.csv").read_text().splitlines())
+            options += ["-o", bench.scratch / "large", "--no-report", "--overwrite"]
+            seconds, peak = command("adapt", cache, *options)
+            (row,) = csv.DictReader((bench.scratch / "large/results.csv").read_text().splitlines())
             fit = float(row["fit_seconds"])
             print(
                 f"{method}, {queries:,} queries: {seconds:.0f} s ({fit:.0f} s "

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from adapters.episodes.synthetic import SyntheticSet
 from featcache.catalogue.table import ImageTable
-from featcache.store.cache import EmbeddedPrompts, ViewIndex, cache_arrays
-from featcache.store.header import CacheHeader, ClassName, DatasetInfo, PromptInfo
+from featcache.records import CacheHeader, ClassName, DatasetInfo, EncoderInfo, PromptInfo
+from featcache.sharing.arrays import encoder_from_elsewhere
+from featcache.store.cache import NO_VIEWS, EmbeddedPrompts, cache_arrays
 from featcache.store.writer import new_container
 
 RESNET_50 = {"embedding": 1024} | {
@@ -23,17 +23,23 @@ VIT_B = {"embedding": 512} | {
 SPREAD = 4.0
 
 
-def write_cache(path: Path, taps: Mapping[str, int], classes: int, train: int, test: int) -> Path:
-    """`train` and `test` are images a class."""
+def encoder_of(layers: Mapping[str, int]) -> EncoderInfo:
+    return encoder_from_elsewhere("made up", dict(layers)).model_copy(update={"has_text": True})
+
+
+def write_cache(path: Path, layers: Mapping[str, int], classes: int, train: int, test: int) -> Path:
+    """`train` and `test` are images per class."""
     generator = torch.Generator().manual_seed(0)
     labels = np.arange(classes * (train + test)) % classes
     names = np.array([str(row) for row in range(len(labels))], object)
     hashes = np.array([hashlib.sha256(name.encode()).hexdigest() for name in names], object)
     split = np.array(["train"] * classes * train + ["test"] * classes * test, object)
     images = ImageTable(names, hashes, labels, split, np.full(len(labels), "", object))
-    centres = {tap: torch.randn(classes, width, generator=generator) for tap, width in taps.items()}
+    centres = {
+        layer: torch.randn(classes, width, generator=generator) for layer, width in layers.items()
+    }
     text = centres["embedding"] + SPREAD * torch.randn(
-        classes, taps["embedding"], generator=generator
+        classes, layers["embedding"], generator=generator
     )
     sentences = EmbeddedPrompts(
         names[:classes], np.arange(classes), np.full(classes, -1), text.numpy()
@@ -43,14 +49,14 @@ def write_cache(path: Path, taps: Mapping[str, int], classes: int, train: int, t
         dataset=DatasetInfo(
             name=path.stem, classes=[ClassName(label=n, wording=n) for n in names[:classes]]
         ),
-        encoder=SyntheticSet(2).encoder.model_copy(update={"taps": dict(taps)}),
+        encoder=encoder_of(layers),
         prompts=dict.fromkeys(prompts, PromptInfo(origin="default")),
     )
-    arrays = cache_arrays(taps, images, [], ViewIndex(np.empty(0), np.empty(0)), prompts, {})
+    arrays = cache_arrays(layers, images, [], NO_VIEWS, prompts, {})
     with new_container(path, "cache", header, arrays) as writer:
-        for tap, width in taps.items():
+        for layer, width in layers.items():
             for rows in torch.arange(len(labels)).split(2048):
                 values = torch.randn(len(rows), width, generator=generator).mul_(SPREAD)
-                values += centres[tap][labels[rows]] + 2
-                writer.put(f"visual/{tap}", rows.numpy(), values.half().numpy())
+                values += centres[layer][labels[rows]] + 2
+                writer.put(f"visual/{layer}", rows.numpy(), values.half().numpy())
     return path

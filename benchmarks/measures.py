@@ -1,7 +1,7 @@
 """What the benchmarks share: the images, the machine's peak, and timed work."""
 
+import io
 import multiprocessing
-import shutil
 import statistics
 import subprocess
 import sys
@@ -17,13 +17,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from featcache.encoder.image import PRECISIONS
+from featcache.encoder.runner import PRECISIONS
 from featcache.kernels import Linear, has_kernels
 from featcache.sources.files import find_images
 
 # Rivals take turns, so that a noisy neighbour slows them alike.
 ROUNDS = 3
-IMAGES_ON_A_CPU, IMAGES_ON_A_GPU = 512, 16_384
+IMAGES_ON_A_CPU, IMAGES_ON_A_GPU = 512, 65_536
 
 # The child reports its own peak: the one that wait4 gives starts from its parent's.
 MEASURED_COMMAND = """
@@ -78,16 +78,13 @@ class Bench:
     @cached_property
     def images(self) -> Path:
         count = IMAGES_ON_A_CPU if self.device.type == "cpu" else IMAGES_ON_A_GPU
-        folder = self.scratch / "photos" / "all"
-        folder.mkdir(parents=True)
         if self.given_images:
-            for at, path in enumerate(find_images(self.given_images)[:count]):
-                shutil.copy(self.given_images / path, folder / f"{at}{Path(path).suffix}")
+            paths = find_images(self.given_images)[:count]
+            pictures = [(self.given_images / path).read_bytes() for path in paths]
         else:
-            for at in range(count):
-                blobs = np.random.default_rng(at).integers(0, 256, (47, 62, 3), np.uint8)
-                Image.fromarray(blobs).resize((500, 375)).save(folder / f"{at}.jpg", quality=90)
-        return folder.parent
+            pictures = list(map(_made_up_photograph, range(IMAGES_ON_A_CPU)))
+        numbered_copies(pictures, self.scratch / "photos", range(count))
+        return self.scratch / "photos"
 
     def afresh(self, work: Callable[..., float], *arguments: object) -> float:
         """work(self, *arguments) in a new process. A heap that earlier work has grown spares the
@@ -96,6 +93,21 @@ class Bench:
         _ = self.images  # made here, once
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return process.submit(work, self, *arguments).result()
+
+
+def _made_up_photograph(seed: int) -> bytes:
+    blobs = np.random.default_rng(seed).integers(0, 256, (47, 62, 3), np.uint8)
+    Image.fromarray(blobs).resize((500, 375)).save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()
+
+
+def numbered_copies(pictures: list[bytes], folder: Path, numbers: range) -> None:
+    """In ten class folders. Bytes after a picture's end give each file a hash of its own."""
+    for label in range(10):
+        (folder / f"class{label}").mkdir(parents=True, exist_ok=True)
+    for at in numbers:
+        path = folder / f"class{at % 10}" / f"{at}.jpg"
+        path.write_bytes(pictures[at % len(pictures)] + b"%d" % at)
 
 
 def spread(values: list[float], form: str) -> str:

@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from benchmarks.measures import Bench, command
+from benchmarks.measures import Bench, command, numbered_copies
 from tests.support.towers import save_tiny_model
 
 COUNTS = (10, 1_000, 10_000, 100_000)
@@ -19,10 +19,7 @@ def run(bench: Bench) -> None:
     )
     found = []
     for start, count in zip((0, *COUNTS), COUNTS, strict=False):
-        for at in range(start, count):
-            (folder / f"class{at % 10}").mkdir(parents=True, exist_ok=True)
-            # Bytes after a JPEG's end give each file a hash of its own.
-            (folder / f"class{at % 10}" / f"{at}.jpg").write_bytes(encoded.getvalue() + b"%d" % at)
+        numbered_copies([encoded.getvalue()], folder, range(start, count))
         options = ["--model", model, "--device", bench.device]
         found.append(command("extract", folder, "-o", bench.scratch / f"{count}.h5", *options))
         _show(f"{count:,} images", count, found[-1], found[0])

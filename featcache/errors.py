@@ -1,4 +1,8 @@
-"""The failures that featcache expects. Each message names the file, the cause and the fix."""
+"""The failures that featcache expects. Each message names the file, the cause and the fix.
+
+Messages name a parameter as `overwrite` or `views=10`, and a function as `info()`. The command line
+rewrites those as its own flags and commands.
+"""
 
 from collections.abc import Iterable
 

@@ -2,14 +2,16 @@
 
 These are the operators that torch.compile emits for a frozen model. Calling them directly needs no
 compiler and no warm-up. Biases stay in float32: rounded to bfloat16, a folded batch norm's would
-cause most of a ResNet's deviation.
+cause most of a ResNet's deviation. `Linear` and `Convolution` are for frozen towers alone.
 """
 
 import platform
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import conv2d, silu
 
 _onednn = torch.ops.mkldnn
 USUAL_ROWS = 512
@@ -18,38 +20,29 @@ SMALLEST_PRODUCT = 500_000
 
 
 def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    on_x86 = device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
-    if not on_x86 or not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.bfloat16:
-        return bool(_onednn._is_mkldnn_bf16_supported())
-    return dtype == torch.float32
+    return device.type == "cpu" and _pass_self_check(dtype)
 
 
 def dot_products(rows: Tensor, others: Tensor) -> Tensor:
-    """rows @ others.T, outside autograd. torch's own product leaves half of an AMD core unused."""
+    """rows @ others.T, with gradients. torch's own product leaves half of an AMD core unused."""
     if rows.numel() * len(others) < SMALLEST_PRODUCT or not has_kernels(rows.device, rows.dtype):
         return rows @ others.T
-    return _onednn._linear_pointwise(rows, others, None, "none", [], "")
+    return _DotProducts.apply(rows, others)
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right for two matrices, by `dot_products`, with gradients."""
-    return _Product.apply(left, right)
-
-
-class _Product(torch.autograd.Function):
+class _DotProducts(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, left: Tensor, right: Tensor) -> Tensor:
-        context.save_for_backward(left, right)
-        return dot_products(left, right.T)
+    def forward(context: Any, rows: Tensor, others: Tensor) -> Tensor:
+        context.save_for_backward(rows, others)
+        return _onednn._linear_pointwise(rows, others, None, "none", [], "")
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (left, right), (for_left, for_right) = context.saved_tensors, context.needs_input_grad
+        rows, others = context.saved_tensors
+        for_rows, for_others = context.needs_input_grad
         return (
-            dot_products(gradient, right) if for_left else None,
-            dot_products(left.T, gradient.T) if for_right else None,
+            dot_products(gradient, others.T) if for_rows else None,
+            dot_products(gradient.T, rows.T) if for_others else None,
         )
 
 
@@ -101,3 +94,44 @@ class Convolution(nn.Module):
             reorder = _onednn._reorder_convolution_weight
             self._weight = reorder(self._weight, *self._geometry, list(maps.shape))
         return maps.to(self._weight.dtype), self._weight, self._bias, *self._geometry
+
+
+@cache
+def _pass_self_check(dtype: torch.dtype) -> bool:
+    """The operators are private to torch, so any release may drop or change them."""
+    on_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    if not on_x86 or dtype not in (torch.float32, torch.bfloat16):
+        return False
+    try:
+        if dtype == torch.bfloat16 and not _onednn._is_mkldnn_bf16_supported():
+            return False
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            pairs = _ours_and_torchs(dtype)
+        tolerance = 0.05 if dtype == torch.bfloat16 else 1e-4
+        return all(torch.allclose(a.float(), b, atol=tolerance, rtol=tolerance) for a, b in pairs)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def _ours_and_torchs(dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=generator) - 0.5
+
+    rows, weight, bias, onto = random(5, 8), random(8, 8), random(8), random(5, 8)
+    linear, product = Linear(weight, bias, dtype), rows @ weight.T
+    maps = random(2, 8, 4, 4).contiguous(memory_format=torch.channels_last)
+    layer = nn.Conv2d(8, 8, 3, padding=1, device="meta")
+    layer.weight, layer.bias = nn.Parameter(random(8, 8, 3, 3)), nn.Parameter(bias)
+    convolved = conv2d(maps, layer.weight, bias, padding=1)
+    return [
+        (_DotProducts.apply(rows.to(dtype), weight.to(dtype)), product),
+        (linear(rows, "swish"), silu(product + bias)),
+        (linear.add(rows, onto.clone()), product + bias + onto),
+        (Convolution(layer, dtype, "relu")(maps), convolved.relu()),
+        (
+            Convolution(layer, dtype).add_and_rectify(maps, maps.to(dtype, copy=True)),
+            (convolved + maps).relu(),
+        ),
+    ]

@@ -1,8 +1,12 @@
-"""Users' text, JSON and TOML files, with errors that name the file and the cause."""
+"""Users' text, JSON and TOML files, with errors that name the file and the cause; and our CSV."""
 
+import csv
+import io
 import json
+import re
 import tomllib
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +15,8 @@ from pydantic import BaseModel, ValidationError
 from featcache.errors import FeatcacheError, first_fault, name_some
 
 Schema = TypeVar("Schema", bound=BaseModel)
+FORMULA = re.compile(r"[\t\r]|\s*[=+@-]")
+PLAIN_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
 def read_text(path: Path) -> str:
@@ -46,3 +52,27 @@ def validated(schema: type[Schema], content: object, where: object) -> Schema:
         return schema.model_validate(content)
     except ValidationError as error:
         raise FeatcacheError(f"{where}: {first_fault(error)}.") from None
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    """CSV in which no text can run as a spreadsheet formula: such a cell gains a leading quote."""
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n").writerows(map(_guarded, row) for row in rows)
+    return buffer.getvalue()
+
+
+def csv_records(path: Path) -> list[dict[str, str]]:
+    """The rows of a file that `csv_text` wrote."""
+    rows = csv.DictReader(io.StringIO(read_text(path)))
+    return [{name: unguarded(cell) for name, cell in row.items()} for row in rows]
+
+
+def unguarded(cell: str) -> str:
+    """Undo `csv_text`'s quote, so that a file that we wrote can be read back."""
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell, 1) else cell
+
+
+def _guarded(cell: object) -> object:
+    if isinstance(cell, str) and FORMULA.match(cell) and not PLAIN_NUMBER.fullmatch(cell):
+        return "'" + cell
+    return cell

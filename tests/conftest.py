@@ -1,3 +1,4 @@
+import os
 import shutil
 import sys
 from functools import cache as remembered
@@ -9,11 +10,13 @@ from hypothesis import settings
 
 import cli
 import featcache
+import tests.support.accelerator  # noqa: F401 (torch must know it before the first backward pass)
 from tests.support.pictures import COLOURS, colour_folders
 from tests.support.towers import save_tiny_model
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
+os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 torch.set_num_threads(1)  # the tensors are tiny, and threads only wait for each other
 
 
@@ -64,6 +67,14 @@ def own_cache(cache, tmp_path):
 @pytest.fixture
 def own_images(images, tmp_path):
     return shutil.copytree(images, tmp_path / "colours")
+
+
+@pytest.fixture(autouse=True)
+def messages(caplog):
+    """What the library has logged."""
+    for name in ("featcache", "adapters"):
+        caplog.set_level("INFO", name)
+    return caplog
 
 
 @pytest.fixture

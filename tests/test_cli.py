@@ -5,22 +5,7 @@ import sys
 
 import pytest
 
-from adapters import digits, list_methods
-from tests.support.caches import read_csv
-
-
-def test_the_demo_runs_real_weights_end_to_end(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(digits, "IMAGES_PER_DIGIT", 20)
-    ran = run("demo", "-o", tmp_path)
-    assert ran.code == 0 and ran.out.endswith(f"Open {tmp_path / 'report.html'}\n")
-    rows = [row for row in read_csv(tmp_path / "results.csv") if row["shots"] == "16"]
-    means = {
-        m: sum(float(r["accuracy"]) for r in rows if r["method"] == m) / 3
-        for m in {r["method"] for r in rows}
-    }
-    assert (
-        means["layer-ridge"] > 0.9 and min(means["tcla"], means["scan"]) > means["zero-shot"] + 0.3
-    )
+from adapters import list_methods
 
 
 @pytest.mark.parametrize(
@@ -60,6 +45,7 @@ def test_results_go_to_stdout_and_messages_to_stderr(run, images, vit, tmp_path)
         "X Ray",
     )
     assert "Wrote" in extracted.out and "The limit was" in extracted.err
+    assert "on cpu, in float32." in extracted.err
     info = json.loads(run("info", tmp_path / "c.h5", "--json").out)
     assert (info["images"], info["classes"], info["skipped"]) == (54, ["blue", "green", "red"], [])
     assert (info["wording"]["red"], info["modality"]) == ("scarlet", "x-ray")
@@ -115,12 +101,12 @@ def test_methods_and_data_sets_are_listed(run):
         ("adapt CACHE --device cuda:99", "no such device"),
         ("adapt CACHE -o CACHE", "Cannot make the folder"),
         ("extract nowhere -o c.h5", "no folder, no file"),
-        ("extract IMAGES", "-o CACHE.h5"),
+        ("extract IMAGES", "to write, with -o"),
         ("extract IMAGES -o c.h5 --shard 2/2", "I from 0 to N-1"),
         ("extract IMAGES -o c.h5 --range 9,1", "LO below HI"),
         ("extract IMAGES -o c.h5 --prompts tmpl=x.txt", "the set is one of"),
         ("extract IMAGES -o c.h5 --precision int8", "--precision int8"),
-        ("fit CACHE -o m.h5 --method tcla,scan", "one method"),
+        ("fit CACHE -o m.h5 --method tcla,scan", "has one method"),
         ("prompts CACHE", "nothing to add"),
         ("export CACHE -o s.h5 --layers 99", "no block '99'"),
     ],

@@ -1,5 +1,8 @@
 """A cache as a classification problem: its labels after corrections, its prompts and its tasks."""
 
+import difflib
+import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -8,38 +11,45 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from adapters.episodes.corrections import corrected_images
+import featcache
 from adapters.episodes.draws import NO_ROWS, Episode
 from adapters.episodes.features import CacheReader, Features
-from adapters.episodes.task import Head, Prompts, Sentences, Task, Validation
-from adapters.methods.base import Adapter, Needs
-from featcache.catalogue.table import UNLABELLED
-from featcache.console import say
-from featcache.errors import FeatcacheError, name_some
-from featcache.store.cache import Cache
-from featcache.store.header import EMBEDDING, Setting
+from adapters.episodes.task import Needs, ProjectionHead, Prompts, Sentences, Task, Validation
+from featcache import EMBEDDING, Cache, FeatcacheError, name_some, records
 
 if TYPE_CHECKING:
-    from featcache.encoder.text import TextTower
+    from featcache import TextTower
+
+log = logging.getLogger(__name__)
+
+NO_CLASS = -1
 
 
 class Dataset:
+    """Its classes are the `classes` given; else those that some image has; else all the cache's.
+
+    `encoder_copy` says where the encoder is, for the methods that need its text tower.
+    """
+
     def __init__(
         self,
         cache: Cache,
         device: torch.device,
-        corrections: Path | None = None,
-        model: str | None = None,
+        corrections: Sequence[Path] = (),
+        encoder_copy: str | None = None,
+        classes: Sequence[str] | None = None,
     ) -> None:
-        self.cache, self.device, self._model = cache, device, model
+        self.cache, self.device, self._encoder_copy = cache, device, encoder_copy
         self.info = cache.header.dataset
-        images = corrected_images(cache, corrections) if corrections else cache.images
-        kept = np.unique(images.label[images.labelled])
-        if emptied := sorted(set(cache.classes) - {cache.classes[at] for at in kept}):
-            say(f"No image has the label {name_some(emptied)}; leaving that class out.")
+        images = featcache.corrected_images(cache, corrections)
+        kept = np.unique(images.label[images.labelled]).tolist() or range(len(cache.classes))
+        if classes is not None:
+            kept = list(map(cache.classes.index, classes))
+        elif emptied := sorted(set(cache.classes) - {cache.classes[at] for at in kept}):
+            log.warning(f"No image has the label {name_some(emptied)}; leaving that class out.")
         # One entry longer than the classes, so that -1 maps to itself.
-        self._renumber = np.full(len(cache.classes) + 1, UNLABELLED)
-        self._renumber[kept] = np.arange(len(kept))
+        self._renumber = np.full(len(cache.classes) + 1, NO_CLASS)
+        self._renumber[list(kept)] = np.arange(len(kept))
         self.images = replace(images, label=self._renumber[images.label])
         self.classes = [self.info.classes[at] for at in kept]
         self.labels = [name.label for name in self.classes]
@@ -49,13 +59,40 @@ class Dataset:
         if len(self.classes) < 2:
             raise FeatcacheError(
                 f"{self.cache.path} has {len(self.classes)} labelled classes, and a classifier "
-                "needs two. To label its images with a fitted model, use `featcache predict`."
+                "needs two. To label its images with a fitted model, use `predict()`."
             )
 
-    def settings(self, method: str, episode: Episode) -> dict[str, Setting]:
+    def findings(self) -> list[str]:
+        """What a user should hear of before trusting a score."""
+        found = featcache.take_census(self.images, self.classes, self.cache.skipped).findings()
+        views = self.cache.header.views.per_training_image
+        if short := int((self.cache.view_counts[self.images.training] < views).sum()):
+            found.append(f"Training images that stand in for views which they lack: {short:,}.")
+        if self.cache.format_version == 1:
+            found.append(
+                "This cache has no fingerprints, so a picture that was saved again is not known for "
+                "a copy. `extract()` adds them, and encodes nothing."
+            )
+        return found
+
+    def settings(self, method: str, episode: Episode) -> dict[str, records.Setting]:
         """What the data set's manifest sets for a method."""
         tuned = self.info.settings_with_validation if len(episode.validation) else {}
-        return self.info.settings.get(method, {}) | tuned.get(method, {})
+        chosen: dict[str, records.Setting] = {}
+        for name, options in [*self.info.settings.items(), *tuned.items()]:
+            if name.lower().replace("_", "-") == method.lower().replace("_", "-"):
+                chosen |= options
+        return chosen
+
+    def check_settings(self, known_methods: Sequence[str]) -> None:
+        for name in [*self.info.settings, *self.info.settings_with_validation]:
+            if ":" not in name and name.lower().replace("_", "-") not in known_methods:
+                close = difflib.get_close_matches(name, known_methods, 1)
+                hint = f" Did it mean {close[0]!r}?" if close else ""
+                raise FeatcacheError(
+                    f"The manifest of {self.cache.path} has settings for {name!r}, which is no "
+                    f"method.{hint} Mend it and run `extract()` again, which encodes nothing."
+                )
 
     def share_rows(self, episodes: list[Episode]) -> None:
         """Have the episodes' support images read once for all of them."""
@@ -63,49 +100,53 @@ class Dataset:
             rows = np.unique(np.concatenate([episode.support for episode in episodes]))
             self._reader = CacheReader(self.cache, rows)
 
-    def view_count(self, rows: np.ndarray) -> int:
+    def support_views(self, rows: np.ndarray) -> int:
+        """The cache's views per training image, even if a relabelled image among `rows` has fewer."""
+        if not len(rows):
+            return 0
+        counts, usual = self.cache.view_counts[rows], self.cache.header.views.per_training_image
+        return int(np.clip(usual, counts.min(), counts.max()))
+
+    def query_views(self, rows: np.ndarray) -> int:
         return int(self.cache.view_counts[rows].min()) if len(rows) else 0
 
-    def features(self, rows: np.ndarray, *, layers: bool = True, views: bool = False) -> Features:
-        taps = self.cache.taps if layers else {EMBEDDING: self.cache.taps[EMBEDDING]}
-        return Features(
-            self._reader, rows, taps, self.device, self.view_count(rows) if views else 0
-        )
+    def layers_for(self, needs: Needs) -> dict[str, int]:
+        first = self.cache.header.encoder.taps
+        if not needs.layers:
+            return {EMBEDDING: first[EMBEDDING]}
+        return self.cache.taps if needs.all_encoders else first
+
+    def features(self, rows: np.ndarray, needs: Needs | None = None, views: int = 0) -> Features:
+        """With no `needs`, every layer is on offer."""
+        layers = self.layers_for(needs) if needs else self.cache.taps
+        return Features(self._reader, rows, layers, self.device, views)
 
     def task(self, episode: Episode, needs: Needs) -> Task:
         validation = None
         if len(episode.validation):
             labels = self._tensor(self.images.label[episode.validation])
-            validation = Validation(self.features(episode.validation, layers=needs.layers), labels)
-        support = self.images.take(episode.support)
-        numbers: dict[str, int] = {}
-        groups = [
-            numbers.setdefault(group or sha256, len(numbers))
-            for group, sha256 in zip(support.group, support.sha256, strict=True)
-        ]
+            validation = Validation(self.features(episode.validation, needs), labels)
+        views = self.support_views(episode.support) if needs.views else 0
         return Task(
-            support=self.features(episode.support, layers=needs.layers, views=needs.views),
+            support=self.features(episode.support, needs, views),
             labels=self._tensor(episode.labels),
-            groups=self._tensor(np.array(groups)),
+            groups=self.groups(episode.support),
             prompts=self.prompts,
             seed=episode.seed,
             modality=self.info.modality,
-            head=self._head,
+            head=self.head,
             validation=validation,
             text_tower=self._text_tower if needs.text_tower else None,
         )
 
-    def suspects(self, episode: Episode, adapter: Adapter) -> list[tuple[str, str, str, float]]:
-        """(path, label, likelier label, its probability) of the support images that a method doubts."""
-        return [
-            (
-                self.images.path[episode.support[at]],
-                self.labels[episode.labels[at]],
-                self.labels[other],
-                p,
-            )
-            for at, other, p in adapter.suspects()
+    def groups(self, rows: np.ndarray) -> torch.Tensor:
+        """[rows]: a number for each patient, or for each image that has none, in order of first use."""
+        numbers: dict[str, int] = {}
+        names = zip(self.images.patient[rows], self.images.picture[rows], strict=True)
+        groups = [
+            numbers.setdefault(patient or picture, len(numbers)) for patient, picture in names
         ]
+        return self._tensor(np.array(groups, np.int64))
 
     @cached_property
     def prompts(self) -> Prompts:
@@ -113,22 +154,20 @@ class Dataset:
         for name, stored in self.cache.all_prompts().items():
             labels, confusers = self._renumber[stored.label], self._renumber[stored.confuser]
             columns = stored.embedding.astype(np.float32), labels, confusers
-            sets[str(name)] = Sentences(*(self._tensor(c[labels != UNLABELLED]) for c in columns))
+            sets[str(name)] = Sentences(*(self._tensor(c[labels != NO_CLASS]) for c in columns))
         wordings = [name.wording for name in self.classes]
         return Prompts(wordings, sets, self.cache.header.encoder.logit_scale)
 
     @cached_property
-    def _head(self) -> Head | None:
+    def head(self) -> ProjectionHead | None:
         eps = self.cache.header.encoder.head_eps
         arrays = {name: self._tensor(values).float() for name, values in self.cache.head().items()}
-        return None if eps is None else Head(**arrays, eps=eps)
+        return None if eps is None else ProjectionHead(**arrays, eps=eps)
 
     @cached_property
     def _text_tower(self) -> "TextTower":
-        from featcache.encoder.model import load_recorded_model
-
-        encoder = self.cache.header.encoder
-        return load_recorded_model(encoder, self.cache.path, self._model, self.device).text
+        encoder, path = self.cache.header.encoder, self.cache.path
+        return featcache.load_text_tower(encoder, path, self._encoder_copy, self.device)
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(values).to(self.device)

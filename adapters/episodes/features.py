@@ -7,20 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featcache.errors import FeatcacheError
-from featcache.store.cache import Cache
-from featcache.store.header import EMBEDDING, block_number
+from featcache import EMBEDDING, Cache, FeatcacheError, block_number
 
 REMEMBERED_BYTES = 256 * 1024**2
 SHARED_BYTES = 768 * 1024**2
 BLOCK_ROWS = 1024
 
 Read = Callable[[str, np.ndarray, int], Tensor]
-"""(tap, rows, views) to [rows, width] if views is 0, else to [rows, views, width]."""
+"""(layer, rows, views) to [rows, width] if views is 0, else to [rows, views, width]."""
 
 
 class Features:
-    """`features["embedding"]` is float32 [images, width], raw. Treat what it returns as read-only."""
+    """The layer features of some images. Treat what it returns as read-only.
+
+    `features["embedding"]` is float32 [images, width], raw, and `taps` has each layer's width.
+    """
 
     def __init__(
         self,
@@ -38,32 +39,32 @@ class Features:
     def of(
         cls, clean: Mapping[str, Tensor], views: Mapping[str, Tensor] | None = None
     ) -> "Features":
-        """From tensors in memory: [images, width] and [images, views, width] for each tap."""
+        """From tensors in memory: [images, width] and [images, views, width] for each layer."""
 
-        def read(tap: str, rows: np.ndarray, count: int) -> Tensor:
-            return views[tap][rows, :count] if views and count else clean[tap][rows]
+        def read(layer: str, rows: np.ndarray, count: int) -> Tensor:
+            return views[layer][rows, :count] if views and count else clean[layer][rows]
 
         embedding = clean[EMBEDDING]
-        taps = {tap: values.shape[1] for tap, values in clean.items()}
+        taps = {layer: values.shape[1] for layer, values in clean.items()}
         count = views[EMBEDDING].shape[1] if views else 0
         return cls(read, np.arange(len(embedding)), taps, embedding.device, count)
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, tap: str) -> Tensor:
-        return self._remember("raw", tap, lambda: self._load(tap, 0))
+    def __getitem__(self, layer: str) -> Tensor:
+        return self._remember("raw", layer, lambda: self._load(layer, 0))
 
-    def unit(self, tap: str = EMBEDDING) -> Tensor:
+    def unit(self, layer: str = EMBEDDING) -> Tensor:
         """[images, width], L2-normalised."""
-        return self._remember("unit", tap, lambda: _to_unit(self._load(tap, 0)))
+        return self._remember("unit", layer, lambda: _to_unit(self._load(layer, 0)))
 
-    def views(self, tap: str = EMBEDDING) -> Tensor:
+    def views(self, layer: str = EMBEDDING) -> Tensor:
         """[images, views, width], raw. With no views in the cache, the image is its only view."""
         if not self.view_count:
-            return self[tap][:, None]
+            return self[layer][:, None]
         return self._remember(
-            f"{self.view_count} views", tap, lambda: self._load(tap, self.view_count)
+            f"{self.view_count} views", layer, lambda: self._load(layer, self.view_count)
         )
 
     def take(self, index: Tensor | np.ndarray | slice, *, views: int | None = None) -> "Features":
@@ -84,23 +85,21 @@ class Features:
             block = slice(start, min(start + size, len(self)))
             yield block, self.take(block)
 
-    def _load(self, tap: str, views: int) -> Tensor:
-        if tap not in self.taps:
+    def _load(self, layer: str, views: int) -> Tensor:
+        if layer not in self.taps:
             raise FeatcacheError(
-                f"The method reads {tap!r}, which it was not given. Does the cache hold it, and "
+                f"The method reads {layer!r}, which it was not given. Does the cache hold it, and "
                 "does the method declare `needs = Needs(layers=True)`?"
             )
-        return self._read(tap, self._rows, views).to(self.device).to(torch.float32, copy=True)
+        return self._read(layer, self._rows, views).to(self.device).to(torch.float32, copy=True)
 
-    def _remember(self, form: str, tap: str, compute: Callable[[], Tensor]) -> Tensor:
-        if (form, tap) in self._remembered:
-            return self._remembered[form, tap]
+    def _remember(self, form: str, layer: str, compute: Callable[[], Tensor]) -> Tensor:
+        if (form, layer) in self._remembered:
+            return self._remembered[form, layer]
         values = compute()
-        if (
-            values.nbytes + sum(kept.nbytes for kept in self._remembered.values())
-            <= REMEMBERED_BYTES
-        ):
-            self._remembered[form, tap] = values
+        in_use = sum(kept.nbytes for kept in self._remembered.values())
+        if in_use + values.nbytes <= REMEMBERED_BYTES:
+            self._remembered[form, layer] = values
         return values
 
 
@@ -118,25 +117,38 @@ class CacheReader:
     def __post_init__(self) -> None:
         self._held: dict[tuple[str, int], Tensor] = {}
 
-    def __call__(self, tap: str, rows: np.ndarray, views: int) -> Tensor:
-        key = tap, views
+    def __call__(self, layer: str, rows: np.ndarray, views: int) -> Tensor:
+        key = layer, views
         at = np.searchsorted(self.shared, rows).clip(max=max(len(self.shared) - 1, 0))
         if not len(self.shared) or (self.shared[at] != rows).any():
-            return self._from_disk(tap, rows, views)
+            return self._from_disk(layer, rows, views)
         if key not in self._held:
-            size = 2 * len(self.shared) * max(views, 1) * self.cache.taps[tap]
+            size = 2 * len(self.shared) * max(views, 1) * self.cache.taps[layer]
             if size + sum(held.nbytes for held in self._held.values()) > SHARED_BYTES:
-                return self._from_disk(tap, rows, views)
-            self._held[key] = self._from_disk(tap, self.shared, views)
+                return self._from_disk(layer, rows, views)
+            self._held[key] = self._from_disk(layer, self.shared, views)
         return self._held[key].index_select(0, torch.from_numpy(at))
 
-    def _from_disk(self, tap: str, rows: np.ndarray, views: int) -> Tensor:
-        values = self.cache.views(tap, rows, views) if views else self.cache.features(tap, rows)
+    def _from_disk(self, layer: str, rows: np.ndarray, views: int) -> Tensor:
+        cache = self.cache
+        if not views:
+            return torch.from_numpy(cache.features(layer, rows))
+        # A correction can bring an image with too few views into training. It stands in for the rest.
+        counts = cache.view_counts[rows].clip(max=views)
+        if (counts == views).all():
+            return torch.from_numpy(cache.views(layer, rows, views))
+        values = np.repeat(cache.features(layer, rows)[:, None], views, axis=1)
+        for count in np.unique(counts[counts > 0]):
+            values[counts == count, :count] = cache.views(layer, rows[counts == count], count)
         return torch.from_numpy(values)
 
 
-def block_taps(taps: Mapping[str, int], prefer: str = "cls") -> list[str]:
-    """One tap a block, first to last: the preferred kind, or the other where the block lacks it."""
-    blocks = sorted({tap.partition("/")[0] for tap in taps} - {EMBEDDING}, key=block_number)
+def block_layers(taps: Mapping[str, int], prefer: str = "cls") -> list[str]:
+    """One layer for each block of the first encoder: the preferred kind, or else the other."""
+    blocks = sorted(
+        {layer.partition("/")[0] for layer in taps if layer.startswith("block")}, key=block_number
+    )
     kinds = (prefer, "mean", "cls")
-    return [next(tap for kind in kinds if (tap := f"{block}/{kind}") in taps) for block in blocks]
+    return [
+        next(layer for kind in kinds if (layer := f"{block}/{kind}") in taps) for block in blocks
+    ]

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from adapters.episodes.draws import Episode, seeded
-from featcache.errors import FeatcacheError
+from adapters.episodes.draws import Episode
+from adapters.episodes.partition import seeded
+from featcache import FeatcacheError
 
 
 def with_label_noise(episode: Episode, share: float, hashes: np.ndarray) -> Episode:

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import ProjectionHead, Prompts, Sentences, Task, Validation
-from adapters.methods.base import Needs
-from featcache.pixels.rules import PixelRules, Preprocessing
-from featcache.store.header import EMBEDDING, EncoderInfo, Identity
+from adapters.episodes.task import Needs, ProjectionHead, Prompts, Sentences, Task, Validation
+from featcache import EMBEDDING
 
 BLOCKS, BLOCK_WIDTH, SENTENCES_PER_CLASS = 6, 24, 3
 
@@ -36,20 +34,6 @@ class SyntheticSet:
             projection_bias=0 * self._normal(width),
             eps=1e-5,
         )
-
-    @property
-    def encoder(self) -> EncoderInfo:
-        preprocessing = Preprocessing(
-            size=(1, 1), resize="crop", interpolation="bicubic", mean=(0, 0, 0), std=(1, 1, 1)
-        )
-        identity = Identity(
-            weights_sha256="",
-            architecture="",
-            activation="",
-            preprocessing=preprocessing,
-            pixels=PixelRules(),
-        )
-        return EncoderInfo(name="synthetic", identity=identity, taps=self.layers, logit_scale=100.0)
 
     def images(
         self, counts: Sequence[int], layers: bool = True, views: int = 0, spread: float = 1.0

@@ -12,7 +12,7 @@ from torch.nn.functional import layer_norm, normalize
 from adapters.episodes.features import Features
 
 if TYPE_CHECKING:
-    from featcache.encoder.text import TextTower
+    from featcache import TextTower
 
 
 def class_sums(values: Tensor, labels: Tensor, classes: int) -> Tensor:
@@ -56,6 +56,29 @@ def rank_in_class(
     counts = torch.bincount(labels)
     class_starts = counts.cumsum(0) - counts
     return by_class.argsort() - class_starts[labels]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a method must be given beyond the final embedding.
+
+    Attributes:
+        layers: the features of every layer.
+        views: random crops of the support images, if the cache has any.
+        query_views: random crops of the images to be scored.
+        text_tower: the live text encoder.
+        labels: a labelled support. If false, the support may be empty.
+        text: text embeddings of the classes. If false, `task.prompts.sets` may be empty.
+        all_encoders: the layers of a cache's further encoders too, named `2/embedding` and so on.
+    """
+
+    layers: bool = False
+    views: bool = False
+    query_views: bool = False
+    text_tower: bool = False
+    labels: bool = True
+    text: bool = True
+    all_encoders: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""`fit` and `predict`: one method, saved to a file and used on new images."""
+"""One method, fitted: saved to a file, used on new images, or wrapped for scikit-learn."""

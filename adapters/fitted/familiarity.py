@@ -15,7 +15,7 @@ from torch import Tensor
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import balanced_weights, rank_in_class
-from featcache.errors import FeatcacheError
+from featcache import FeatcacheError
 
 FEWEST_IMAGES = 4
 MOST_IMAGES = 2000

@@ -8,35 +8,14 @@ import torch
 from torch import Tensor
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import Task
-from featcache.errors import FeatcacheError, name_some
+from adapters.episodes.task import Needs, Task
+from featcache import FeatcacheError, name_some
 
 if TYPE_CHECKING:
-    from featcache.encoder.text import TextTower
+    from featcache import TextTower
 
 # Stored name to attribute. Every method saves these, and a file may lack any of them.
 SAVED_BY_ALL = {"temperature_": "temperature_", "notes_": "notes_", "class_bias_": "class_bias_"}
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What a method must be given beyond the final embedding.
-
-    Attributes:
-        layers: the features of every layer.
-        views: random crops of the support images, if the cache has any.
-        query_views: random crops of the images to be scored.
-        text_tower: the live text encoder.
-        labels: a labelled support. If false, the support may be empty.
-        text: text embeddings of the classes. If false, `task.prompts.sets` may be empty.
-    """
-
-    layers: bool = False
-    views: bool = False
-    query_views: bool = False
-    text_tower: bool = False
-    labels: bool = True
-    text: bool = True
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, relu
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import Task
-from adapters.methods.base import Adapter, Needs, Saves
+from adapters.episodes.task import Needs, Task
+from adapters.methods.base import Adapter, Saves
 from adapters.methods.search import best_of
 from adapters.methods.training import Batch, Schedule, coop_sgd, random_weights, train
-from featcache.store.header import EMBEDDING
+from featcache import EMBEDDING
 
 RATIO_GRID = (0.2, 0.4, 0.6, 0.8)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import Task, Validation
-from adapters.methods.base import Adapter, Needs
+from adapters.episodes.task import Needs, Task, Validation
+from adapters.methods.base import Adapter
 from adapters.methods.dual_network import Classifiers, Cosines, Frozen, Residuals, negative_keys
 from adapters.methods.key_cache import (
     ZERO_SHOT_SCALE,

@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity, relu
 
 from adapters.methods.dual_network import TEXT_SHARES
-from featcache.kernels import product
+from featcache import dot_products
 
 CONSISTENCY_WEIGHT = 8.0
 RANKED_NEIGHBOURS = 3
@@ -15,11 +15,11 @@ def rank_loss(queries: Tensor, labels: Tensor, text: Tensor) -> Tensor:
 
     queries: unit [batch, width]. labels: [batch]. text: [classes, width].
     """
-    products = product(text, queries.T).T  # [batch, classes]
+    products = dot_products(text, queries).T  # [batch, classes]
     squared_distances = 1 + text.square().sum(1) - 2 * products
     distances = squared_distances.clamp(min=1e-12).sqrt()
     to_nearest, nearest = distances.topk(min(RANKED_NEIGHBOURS, len(text)), largest=False)
-    likeness = product(text.index_select(0, labels), text.T)  # of the right text with each text
+    likeness = dot_products(text.index_select(0, labels), text)  # of the right text with each text
     margins = (1 - likeness.gather(1, nearest)) / 4  # [batch, neighbours]
     to_right = distances.gather(1, labels[:, None])  # [batch, 1]
     return relu(to_right + margins - to_nearest).mean()

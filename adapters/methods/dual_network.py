@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from adapters.episodes.task import Task, class_means
 from adapters.methods.training import learnt
-from featcache.kernels import dot_products, product
+from featcache import dot_products
 
 TEXT_SHARES = (0.45, 0.55)  # templates, descriptions
 
@@ -46,8 +46,8 @@ class Cosines(NamedTuple):
         return cls(
             text=queries @ to.text.T,
             negative_text=queries @ to.negative_text.T,
-            keys=product(to.keys, queries.T),
-            negative_keys=product(to.negative_keys, queries.T),
+            keys=dot_products(to.keys, queries),
+            negative_keys=dot_products(to.negative_keys, queries),
         )
 
 
@@ -65,7 +65,7 @@ class ShiftedKeys(NamedTuple):
         """unit() @ queries.T, multiplied out, so that the largest product needs no gradient."""
         frozen, shifts = self.frozen, self.shifts
         of_keys = dot_products(frozen, queries)  # [support, queries]
-        of_shifts = product(shifts, queries.T)  # [classes, queries]
+        of_shifts = dot_products(shifts, queries)  # [classes, queries]
         products = of_keys + self._for_each_key(of_shifts)
         squared_lengths = (  # |k + s|^2: [support]
             vecdot(frozen, frozen)
@@ -130,7 +130,7 @@ class Residuals(nn.Module):
         """w+, and what `Cosines.of` gives for `classifiers()`, at less cost to a training step."""
         text, negative_text, keys, negatives = self._adapted()
         both_texts = torch.cat([text, negative_text])  # [2 x classes, width]
-        to_text, to_negative_text = product(both_texts, queries.T).T.chunk(2, 1)
+        to_text, to_negative_text = dot_products(both_texts, queries).T.chunk(2, 1)
         to_keys, to_negatives = keys.cosines(queries), negatives.cosines(queries)
         return text, Cosines(to_text, to_negative_text, to_keys, to_negatives)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import Task, class_means
-from adapters.methods.base import Adapter, Needs, Saves
+from adapters.episodes.task import Needs, Task, class_means
+from adapters.methods.base import Adapter, Saves
 from adapters.methods.key_cache import ZERO_SHOT_SCALE
 from adapters.methods.search import best_of
 

@@ -8,8 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from adapters.episodes.task import Task, class_means
-from adapters.methods.base import Needs
+from adapters.episodes.task import Needs, Task, class_means
 from adapters.methods.training import Schedule, learn_class_vectors, learnt, random_weights
 from adapters.methods.zero_shot import CosineClassifier
 

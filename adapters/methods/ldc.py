@@ -12,13 +12,13 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import l1_loss, normalize
 
-from adapters.episodes.features import Features, block_taps
-from adapters.episodes.task import Task
-from adapters.methods.base import Adapter, Needs, Saves
+from adapters.episodes.features import Features, block_layers
+from adapters.episodes.task import Needs, Task
+from adapters.methods.base import Adapter, Saves
 from adapters.methods.ldc_network import Heads, LdcNetwork, starting_weights
 from adapters.methods.search import best_of
 from adapters.methods.training import Batch, Schedule, adamw, train
-from featcache.store.header import EMBEDDING
+from featcache import EMBEDDING
 
 BLEND_GRID = [step / 50 for step in range(51)]
 
@@ -28,7 +28,7 @@ def four_levels(widths: Mapping[str, int]) -> tuple[list[str], bool]:
 
     Also returns whether the tower is convolutional, which shows in its changes of width.
     """
-    blocks = block_taps(widths, "mean")
+    blocks = block_layers(widths, "mean")
     last_of_each_width = {widths[layer]: layer for layer in blocks}
     if len(last_of_each_width) >= 4:
         return list(last_of_each_width.values())[-4:], True

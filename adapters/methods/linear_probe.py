@@ -14,10 +14,10 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import Task, Validation
-from adapters.methods.base import Adapter, Needs, Saves
+from adapters.episodes.task import Needs, Task, Validation
+from adapters.methods.base import Adapter, Saves
 from adapters.methods.search import validation_score
-from featcache.store.header import EMBEDDING
+from featcache import EMBEDDING
 
 COARSE_EXPONENTS = (6, 4, 2, 0, -2, -4, -6)
 HALVINGS = 8

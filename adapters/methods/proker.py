@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import Task, Validation, balanced_weights
-from adapters.methods.base import Adapter, Needs, Saves
+from adapters.episodes.task import Needs, Task, Validation, balanced_weights
+from adapters.methods.base import Adapter, Saves
 from adapters.methods.key_cache import support_keys
 from adapters.methods.search import best_of
-from featcache.limits import refuse_past
+from featcache import limits
 
 # (beta, lambda) by shots, as the authors carry them over from ImageNet.
 CARRIED_OVER = {1: (3.0, 0.05), 2: (2.6, 0.05), 4: (1.5, 0.05), 8: (1.66, 0.07), 16: (1.7, 0.1)}
@@ -50,7 +50,7 @@ class ProKeR(Adapter):
     ridges: PositiveInt = 100
 
     def fit(self, task: Task) -> Self:
-        refuse_past(MOST_ROWS, len(task.labels), "support images", "proker")
+        limits.refuse_past(MOST_ROWS, len(task.labels), "support images", "proker")
         views = task.support.views()  # [support, views, width]
         separate = views.shape[0] * views.shape[1] <= MOST_VIEW_ROWS
         self.keys_ = normalize(views, dim=2).flatten(0, 1) if separate else support_keys(task)

@@ -1,17 +1,21 @@
 """Methods by name, and their options from text."""
 
 import difflib
+import hashlib
+import inspect
 import os
 import sys
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from importlib import import_module
+from itertools import product
 from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
 from adapters.methods.base import Adapter
-from featcache.errors import FeatcacheError, first_fault, name_some
+from featcache import FeatcacheError, first_fault, limits, name_some
 
 BUILT_IN = {
     "zero-shot": "zero_shot:ZeroShot",
@@ -44,7 +48,7 @@ Settings = Mapping[str, Mapping[str, Any]]
 def built_in(name: str) -> type[Adapter]:
     if name not in BUILT_IN:
         close = difflib.get_close_matches(name, BUILT_IN, 2)
-        hint = f"Did you mean {name_some(close)}?" if close else "`featcache methods` lists them."
+        hint = f"Did you mean {name_some(close)}?" if close else "`list_methods()` lists them."
         raise FeatcacheError(f"There is no method {name!r}. {hint}")
     module, _, attribute = BUILT_IN[name].partition(":")
     return getattr(import_module(f"adapters.methods.{module}"), attribute)
@@ -74,43 +78,93 @@ class Choice:
         """defaults: the data set's own settings, which the user's options override."""
         return configured(self.kind, {**defaults, **self.options})
 
+    def code(self) -> str:
+        """Changes when the method's scores may have, so that a study never mixes the two."""
+        if self.name in BUILT_IN:
+            return f"revision {self.kind.revision}"
+        digest = hashlib.sha256()
+        for kind in self.kind.__mro__[: self.kind.__mro__.index(Adapter)]:
+            try:
+                digest.update(inspect.getsource(sys.modules[kind.__module__]).encode())
+            except (OSError, TypeError, KeyError):  # in a notebook, nothing tells it from the last
+                return uuid.uuid4().hex
+        return digest.hexdigest()[:16]
+
 
 def choose(
     arguments: Sequence[MethodArgument] | MethodArgument, settings: Settings
 ) -> list[Choice]:
-    """Each is a name, `name+option=value`, `module:Class`, `all`, a class or an instance."""
+    """Each is a name, `name+option=value`, `module:Class`, `all`, a class or an instance.
+
+    A list of values in `settings` gives a variant of the method for each.
+    """
     if isinstance(arguments, str):
         arguments = [name.strip() for name in arguments.split(",") if name.strip()]
-    chosen: dict[str, Choice] = {}
-    for argument in arguments if isinstance(arguments, Sequence) else [arguments]:
+    asked: dict[str, Choice] = {}
+    for argument in limits.listed(arguments):
         if isinstance(argument, str) and argument.lower() == "all":
             cached = [name for name, kind in list_methods().items() if not kind.needs.text_tower]
-            chosen = {n: replace(_choice(n), through_all=True) for n in cached} | chosen
+            asked = {n: replace(_choice(n), through_all=True) for n in cached} | asked
         else:
             choice = _choice(argument)
-            chosen[choice.label] = choice
-    if not chosen:
+            asked[choice.label] = choice
+    if not asked:
         raise FeatcacheError("Name at least one method.")
-    if idle := set(settings) - {choice.name for choice in chosen.values()}:
-        raise FeatcacheError(f"--set names {name_some(sorted(idle))}, which --method does not run.")
-    choices = [
-        replace(c, options={**settings.get(c.name, {}), **c.options}) for c in chosen.values()
-    ]
-    for choice in choices:
+    settings = {spelled(name): options for name, options in settings.items()}
+    if idle := set(settings) - {choice.name for choice in asked.values()}:
+        raise FeatcacheError(
+            f"`settings` names {name_some(sorted(idle))}, which `method` does not run."
+        )
+    choices = {
+        variant.label: variant
+        for choice in asked.values()
+        for variant in _variants(choice, settings.get(choice.name, {}))
+    }
+    for choice in choices.values():
         choice.create({})
-    return choices
+    return list(choices.values())
 
 
-def parse_settings(assignments: Sequence[str]) -> dict[str, dict[str, str]]:
-    """From `method.option=value`."""
-    settings: dict[str, dict[str, str]] = {}
+def choose_one(argument: MethodArgument, settings: Settings) -> Choice:
+    choice, *others = choose(argument, settings)
+    if others:
+        raise FeatcacheError(
+            "A model has one method and one value for each option. `adapt()` compares several."
+        )
+    return choice
+
+
+def parse_settings(assignments: Sequence[str]) -> dict[str, dict[str, list[str]]]:
+    """From `method.option=value`. An option that is repeated has several values."""
+    settings: dict[str, dict[str, list[str]]] = {}
     for assignment in assignments:
         target, equals, value = assignment.partition("=")
         method, _, option = target.strip().rpartition(".")
         if not (equals and method):
-            raise FeatcacheError(f"--set {assignment}: write method.option=value.")
-        settings.setdefault(_spelled(method), {})[option] = value.strip()
+            raise FeatcacheError(f"`settings={assignment}`: write method.option=value.")
+        options = settings.setdefault(spelled(method), {})
+        options.setdefault(option.replace("-", "_"), []).append(value.strip())
     return settings
+
+
+def _variants(choice: Choice, settings: Mapping[str, Any]) -> list[Choice]:
+    """The options in the method's own name or instance come before `settings`."""
+    values = {
+        option: value if isinstance(value, list) and not _takes_a_list(choice, option) else [value]
+        for typed, value in settings.items()
+        if (option := typed.replace("-", "_")) not in choice.options
+    }
+    variants = []
+    for combination in product(*values.values()):
+        options = dict(zip(values, combination, strict=True))
+        varied = [f"{name}={value}" for name, value in options.items() if len(values[name]) > 1]
+        label = "+".join([choice.label, *varied])
+        variants.append(replace(choice, label=label, options={**options, **choice.options}))
+    return variants
+
+
+def _takes_a_list(choice: Choice, option: str) -> bool:
+    return isinstance(choice.kind().options.get(option), list | tuple)
 
 
 def configured(kind: type[Adapter], options: Mapping[str, Any]) -> Adapter:
@@ -132,34 +186,37 @@ def configured(kind: type[Adapter], options: Mapping[str, Any]) -> Adapter:
     return kind(**values)
 
 
-def _spelled(name: str) -> str:
+def spelled(name: str) -> str:
     return name if ":" in name else name.lower().replace("_", "-")
 
 
 def _choice(argument: MethodArgument) -> Choice:
     if isinstance(argument, str):
         typed, *assignments = argument.split("+")
-        name = _spelled(typed)
-        options = parse_settings([f"{name}.{item}" for item in assignments]).get(name, {})
+        name = spelled(typed)
+        values = parse_settings([f"{name}.{item}" for item in assignments]).get(name, {})
+        if twice := [option for option, given in values.items() if len(given) > 1]:
+            raise FeatcacheError(f"{argument} sets {twice[0]} twice.")
+        options = {option: given[0] for option, given in values.items()}
         kind = _users_class(name) if ":" in name else built_in(name)
         return Choice("+".join([name, *assignments]), name, kind, options)
     if isinstance(argument, type):
         return Choice(name_of(argument), name_of(argument), argument, {})
     name, defaults = name_of(type(argument)), {f.name: f.default for f in fields(argument)}
-    changed = [
-        f"{key}={value}" for key, value in argument.options.items() if value != defaults[key]
-    ]
-    return Choice("+".join([name, *changed]), name, type(argument), argument.options)
+    changed = {key: value for key, value in argument.options.items() if value != defaults[key]}
+    label = "+".join([name, *(f"{key}={value}" for key, value in changed.items())])
+    return Choice(label, name, type(argument), changed)
 
 
 def _users_class(name: str) -> type[Adapter]:
     module, _, attribute = name.partition(":")
-    if os.getcwd() not in sys.path:  # last, so that a stray file cannot stand in for a library
-        sys.path.append(os.getcwd())
+    sys.path.append(os.getcwd())  # last, so that a stray file cannot stand in for a library
     try:
         kind = getattr(import_module(module), attribute)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise FeatcacheError(f"--method {name}: {error}.") from None
+        raise FeatcacheError(f"`method={name}`: {error}.") from None
+    finally:
+        sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(os.getcwd()))
     if not (isinstance(kind, type) and issubclass(kind, Adapter)):
-        raise FeatcacheError(f"--method {name}: the class must derive from adapters.Adapter.")
+        raise FeatcacheError(f"`method={name}`: the class must derive from adapters.Adapter.")
     return kind

@@ -9,7 +9,7 @@ from torch.nn.functional import layer_norm, normalize, relu
 from adapters.episodes.task import Task, class_means
 from adapters.methods.dual_network import Frozen, Residuals, ShiftedKeys
 from adapters.methods.training import learnt, random_weights
-from featcache.kernels import product
+from featcache import dot_products
 
 KEY_WIDTH = 64  # of the attention's queries and keys; its values keep the full width
 
@@ -28,7 +28,7 @@ class StyleBank(nn.Module):
 
     def forward(self, texts: Tensor) -> Tensor:
         """[texts, width] to what is added to them, [texts, width]."""
-        hidden = relu(product(texts, self.into_hidden))
+        hidden = relu(dot_products(texts, self.into_hidden.T))
         shares = (hidden @ self.into_styles).softmax(1)  # [texts, styles]
         return shares @ self.bank
 
@@ -48,13 +48,13 @@ class CrossAttention(nn.Module):
 
     def forward(self, texts: Tensor, images: Tensor) -> Tensor:
         """texts: [texts, width]. images: [support, width]. Returns [texts, width]."""
-        queries = product(texts, self.query) / math.sqrt(KEY_WIDTH)  # [texts, KEY_WIDTH]
-        keys = product(self.key, images.T)  # [KEY_WIDTH, support]
-        shares = product(queries, keys).softmax(1)  # [texts, support]
+        queries = dot_products(texts, self.query.T) / math.sqrt(KEY_WIDTH)  # [texts, KEY_WIDTH]
+        keys = dot_products(self.key, images)  # [KEY_WIDTH, support]
+        shares = dot_products(queries, keys.T).softmax(1)  # [texts, support]
         # Averaging before the value projection is the same, and there are fewer texts than images.
-        averaged = product(shares, images)
-        values = product(averaged, self.value)
-        return product(values, self.output)
+        averaged = dot_products(shares, images.T)
+        values = dot_products(averaged, self.value.T)
+        return dot_products(values, self.output.T)
 
 
 class VisualBranch(nn.Module):
@@ -70,7 +70,7 @@ class VisualBranch(nn.Module):
     def forward(self, residuals: Tensor) -> Tensor:
         """[classes, width] to unit [classes, width]."""
         enhanced = layer_norm(self.prototypes + residuals, residuals.shape[1:])
-        return normalize(product(enhanced, self.projection), dim=1)
+        return normalize(dot_products(enhanced, self.projection.T), dim=1)
 
 
 class ScanNetwork(Residuals):

@@ -7,8 +7,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from adapters.episodes.task import Task
-from adapters.methods.base import Needs
+from adapters.episodes.task import Needs, Task
 from adapters.methods.training import Schedule, learn_class_vectors, learnt
 from adapters.methods.zero_shot import CosineClassifier
 

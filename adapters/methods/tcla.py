@@ -13,15 +13,14 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from adapters.episodes.features import Features, block_taps
-from adapters.episodes.task import Task, balanced_weights, class_means, class_sums
-from adapters.methods.base import Adapter, Needs, Saves
+from adapters.episodes.features import Features, block_layers
+from adapters.episodes.task import Needs, Task, balanced_weights, class_means, class_sums
+from adapters.methods.base import Adapter, Saves
 from adapters.methods.class_bias import fit_temperature
 from adapters.methods.held_out import ENOUGH_PER_CLASS, held_out_folds
 from adapters.methods.prototypes import ClassMembers, separability
 from adapters.methods.text_alignment import aligned_text, visual_prototypes
-from featcache.kernels import dot_products
-from featcache.store.header import EMBEDDING
+from featcache import EMBEDDING, dot_products
 
 CONSERVATIVE_MODALITIES = ("ct", "mri")
 EPSILON = 1e-12
@@ -171,7 +170,7 @@ class Tcla(Adapter):
 
     def _select_layers(self, task: Task) -> dict[str, Tensor]:
         """Eq. 1 to 4. Returns each layer's sample weights, [support]."""
-        self.candidates_ = block_taps(task.support.taps, self.token)
+        self.candidates_ = block_layers(task.support.taps, self.token)
         members = ClassMembers(task.labels)
         sample_weights, prototypes, scores = {}, {}, []
         for layer in self.candidates_:

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import Task
-from adapters.methods.base import Adapter, Needs, Saves
+from adapters.episodes.task import Needs, Task
+from adapters.methods.base import Adapter, Saves
 
 
 @dataclass(kw_only=True, eq=False)

@@ -2,22 +2,22 @@
 
 import numpy as np
 from matplotlib.figure import Figure
-from sklearn.decomposition import PCA
-from sklearn.manifold import TSNE
 
-from adapters.episodes.dataset import Dataset
-from adapters.report.evidence import MethodEvidence
 from adapters.report.style import COLOURS, panels, short, side_legend
-from featcache.store.header import EMBEDDING, block_number
+from adapters.study.evidence import MethodEvidence
+from adapters.study.sweep import Sample
+from featcache import EMBEDDING, Cache, block_number
 
 POINTS = 400
 MOST_LAYERS = 4
 
 
 def layer_scores(tcla: MethodEvidence) -> Figure:
-    scores, chosen = (tcla.sums[name] / tcla.runs for name in ("layer_scores", "layers_chosen"))
+    scores, chosen = (
+        tcla.total(name) / len(tcla.runs) for name in ("layer_scores", "layers_chosen")
+    )
     figure, (axes,) = panels(1, max(4.5, 0.3 * len(scores)), 2.6)
-    names = [str(block_number(tap)) for tap in tcla.layers]
+    names = [str(block_number(layer)) for layer in tcla.runs[0].layers]
     bars = axes.bar(
         names, scores, color=[COLOURS[0] if share >= 0.5 else "#bbbbbb" for share in chosen]
     )
@@ -27,29 +27,37 @@ def layer_scores(tcla: MethodEvidence) -> Figure:
 
 
 def layer_maps(
-    tcla: MethodEvidence, dataset: Dataset, query: np.ndarray, classes: list[int]
+    tcla: MethodEvidence, sample: Sample, labels: list[str], classes: list[int]
 ) -> Figure | None:
-    """t-SNE of query images at the chosen layers, beside the final embedding (TCLA's Figure 5)."""
-    labels = dataset.images.label
-    rows = np.sort(
-        np.concatenate([query[labels[query] == c][: POINTS // len(classes)] for c in classes])
-    )
-    if len(rows) < 10:
+    """t-SNE of test images at the chosen layers, beside the final embedding (TCLA's Figure 5)."""
+    each = [np.flatnonzero(sample.labels == c)[: POINTS // len(classes)] for c in classes]
+    shown = np.sort(np.concatenate(each))
+    if len(shown) < 10:
         return None
-    often = np.argsort(-tcla.sums["layers_chosen"], kind="stable")[:MOST_LAYERS]
-    taps = [tcla.layers[at] for at in sorted(often) if tcla.sums["layers_chosen"][at]] + [EMBEDDING]
-    features = dataset.features(rows)
-    figure, cells = panels(len(taps), 2.7, 2.5, per_row=3)
-    for axes, tap in zip(cells, taps, strict=True):
-        unit = features.unit(tap).cpu().numpy()
-        reduced = PCA(min(50, *unit.shape), random_state=0).fit_transform(unit)
-        tsne = TSNE(perplexity=min(30, (len(rows) - 1) / 3), max_iter=500, random_state=0)
-        points = tsne.fit_transform(reduced / (reduced.std() or 1))
+    times_chosen = tcla.total("layers_chosen")
+    often = sorted(np.argsort(-times_chosen, kind="stable")[:MOST_LAYERS])
+    layers = [tcla.runs[0].layers[at] for at in often if times_chosen[at]] + [EMBEDDING]
+    with Cache(sample.cache) as cache:
+        maps = [_tsne(cache.features(layer, sample.rows[shown])) for layer in layers]
+    figure, cells = panels(len(layers), 2.7, 2.5, per_row=3)
+    for axes, layer, points in zip(cells, layers, maps, strict=True):
         for colour, c in zip(COLOURS, classes, strict=False):
             # matplotlib leaves a name that starts with an underscore out of the legend.
-            name = " " + short(dataset.labels[c])
-            across, down = points[labels[rows] == c].T
+            name = " " + short(labels[c])
+            across, down = points[sample.labels[shown] == c].T
             axes.scatter(across, down, s=9, color=colour, label=name, linewidths=0)
-        axes.set(title="final embedding" if tap == EMBEDDING else tap, xticks=[], yticks=[])
+        axes.set(title="final embedding" if layer == EMBEDDING else layer, xticks=[], yticks=[])
     side_legend(figure)
     return figure
+
+
+def _tsne(features: np.ndarray) -> np.ndarray:
+    """[images, width] to [images, 2]."""
+    from sklearn.decomposition import PCA
+    from sklearn.manifold import TSNE
+    from sklearn.preprocessing import normalize
+
+    unit = normalize(features.astype(np.float32))
+    reduced = PCA(min(50, *unit.shape), random_state=0).fit_transform(unit)
+    tsne = TSNE(perplexity=min(30, (len(unit) - 1) / 3), max_iter=500, random_state=0)
+    return tsne.fit_transform(reduced / (reduced.std() or 1))

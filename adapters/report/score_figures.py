@@ -1,15 +1,15 @@
 """Figures of how well each method did."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from adapters.report.evidence import MethodEvidence
 from adapters.report.style import line_style, panels, short, side_legend
-from adapters.sweep.results import Results
-from adapters.sweep.tables import METRIC_NAMES
+from adapters.study.evidence import MethodEvidence
+from adapters.study.results import Results
+from adapters.study.tables import METRIC_NAMES
 
 MOST_CLASSES_IN_A_MATRIX = 16
 MOST_CLASSES_IN_RECALL = 25
@@ -40,7 +40,7 @@ def score_against_shots(results: Results, dataset: str) -> Figure:
         axes.minorticks_off()
         axes.grid(axis="y", alpha=0.3)
         axes.set(
-            xlabel="labels a class",
+            xlabel="labels per class",
             title=f"{noise:.0%} wrong" if len(lines) > 1 else short(dataset),
         )
     cells[0].set_ylabel(f"{METRIC_NAMES[results.metric]} (%)")
@@ -48,30 +48,34 @@ def score_against_shots(results: Results, dataset: str) -> Figure:
     return figure
 
 
-def recalls(method: MethodEvidence) -> np.ndarray:
-    confusion = method.sums["confusion"]
-    return confusion.diagonal() / confusion.sum(1)
+def confusion_shares(method: MethodEvidence) -> Counter[tuple[int, int]]:
+    """By true and predicted class: the share of the true class's images."""
+    counts, sizes = method.cells("confusion"), Counter[int]()
+    for (true, _), count in counts.items():
+        sizes[true] += count
+    return Counter({pair: count / sizes[pair[0]] for pair, count in counts.items()})
+
+
+def recalls(method: MethodEvidence, classes: int) -> np.ndarray:
+    shares = confusion_shares(method)
+    return np.array([shares[label, label] for label in range(classes)], float)
 
 
 def confusion_matrices(methods: Mapping[str, MethodEvidence], labels: Sequence[str]) -> Figure:
     """With many classes, those in the pairs that are confused most, over all methods."""
-    shares = {
-        n: m.sums["confusion"] / m.sums["confusion"].sum(1, keepdims=True)
-        for n, m in methods.items()
-    }
+    shares = {name: confusion_shares(method) for name, method in methods.items()}
     shown = list(range(len(labels)))
     if len(labels) > MOST_CLASSES_IN_A_MATRIX:
-        mistakes = np.sum(list(shares.values()), 0) * (1 - np.eye(len(labels)))
-        worst = np.argsort(-mistakes, axis=None, kind="stable")[: 4 * len(labels)]
-        in_pairs = np.column_stack(np.unravel_index(worst, mistakes.shape)).ravel().tolist()
-        shown = list(dict.fromkeys(in_pairs))[:MOST_CLASSES_IN_A_MATRIX]
+        pairs = [pair for pair, _ in sum(shares.values(), Counter()).most_common()]
+        confused = [label for pair in pairs if pair[0] != pair[1] for label in pair]
+        shown = list(dict.fromkeys([*confused, *shown]))[:MOST_CLASSES_IN_A_MATRIX]
     names = [short(labels[at]) for at in shown]
     side, for_names = max(2.2, 0.26 * len(shown)), 0.04 * max(map(len, names))
     figure, cells = panels(
         len(methods), side + for_names / 2, side + for_names + 0.5, 2 if len(shown) > 6 else 4
     )
-    for axes, (name, share) in zip(cells, shares.items(), strict=True):
-        share = 100 * share[np.ix_(shown, shown)]
+    for axes, (name, own) in zip(cells, shares.items(), strict=True):
+        share = 100 * np.array([[own[true, predicted] for predicted in shown] for true in shown])
         axes.imshow(share, cmap="Blues", vmin=0, vmax=100)
         for (row, column), value in np.ndenumerate(share):
             if value >= 0.5:
@@ -93,7 +97,7 @@ def recall_by_class(
     methods: Mapping[str, MethodEvidence], labels: Sequence[str], order: Sequence[str]
 ) -> Figure:
     """The classes with the lowest mean recall come first."""
-    found = {name: 100 * recalls(method) for name, method in methods.items()}
+    found = {name: 100 * recalls(method, len(labels)) for name, method in methods.items()}
     shown = np.argsort(np.mean(list(found.values()), 0), kind="stable")[:MOST_CLASSES_IN_RECALL]
     figure, (axes,) = panels(1, 6.5, max(0.8 + 0.2 * len(shown), 0.2 * len(methods), 1.6))
     for at, (name, recall) in enumerate(found.items()):
@@ -110,8 +114,8 @@ def reliability(methods: Mapping[str, MethodEvidence], order: Sequence[str]) -> 
     figure, (axes,) = panels(1, 4.6, max(3.4, 0.2 * len(methods)))
     axes.plot([0, 100], [0, 100], color="grey", linewidth=0.8, linestyle=":")
     for name, method in methods.items():
-        images, confidence, right = method.sums["reliability"]
-        kept = images >= min(FEWEST_IMAGES_IN_A_BIN * method.runs, images.max())
+        images, confidence, right = method.total("reliability")
+        kept = images >= min(FEWEST_IMAGES_IN_A_BIN * len(method.runs), images.max())
         axes.plot(
             100 * confidence[kept] / images[kept],
             100 * right[kept] / images[kept],

@@ -1,5 +1,6 @@
 """The look that the figures share."""
 
+import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,14 @@ MARKERS = "os^Dv<>PXh*"
 LONGEST_NAME = 28
 
 
+class ShownFigure(Figure):
+    """A notebook shows it without pyplot, which would keep it in a global list."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(png := io.BytesIO(), format="png")
+        return png.getvalue()
+
+
 def line_style(method: str, methods: Sequence[str]) -> dict[str, Any]:
     at = methods.index(method)
     return {
@@ -51,7 +60,7 @@ def panels(
 ) -> tuple[Figure, list[Axes]]:
     columns = min(count, per_row)
     rows = -(-count // columns)
-    figure = Figure(figsize=(width * columns + 1.6, height * rows + 0.3), layout="constrained")
+    figure = ShownFigure(figsize=(width * columns + 1.6, height * rows + 0.3), layout="constrained")
     cells = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
     for spare in cells[count:]:
         spare.set_axis_off()

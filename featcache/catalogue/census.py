@@ -3,10 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from featcache.catalogue.overlap import conflicting, leaking
-from featcache.catalogue.table import SPLITS, UNLABELLED, ImageTable, Skipped
+from featcache.catalogue.table import SPLITS, UNLABELLED, ImageTable, Skipped, member
 from featcache.errors import name_some
-from featcache.store.header import ClassName
+from featcache.records import ClassName
 
 NO_SPLIT = "all"
 
@@ -20,6 +19,7 @@ class Census:
     unlabelled: int
     groups: int
     copies: int
+    twins: list[str]
     conflicts: list[str]
     leaks: list[str]
     skipped: list[Skipped]
@@ -27,13 +27,18 @@ class Census:
     def losses(self) -> list[str]:
         lines = [f"Skipped {file.path}: {file.reason}" for file in self.skipped[:20]]
         if len(self.skipped) > 20:
-            lines.append(f"Skipped {len(self.skipped) - 20} more; `info --json` names them all.")
+            lines.append(f"Skipped {len(self.skipped) - 20} more; the cache lists them all.")
         return lines
 
     def findings(self) -> list[str]:
         lines = self.losses()
         if self.copies:
             lines.append(f"Copies of another file, which a draw counts once: {self.copies:,}.")
+        if self.twins:
+            lines.append(
+                "Files that hold one picture saved again or resized, which count as copies: "
+                f"{len(self.twins):,} ({name_some(self.twins, 4)})."
+            )
         if self.conflicts:
             lines.append(
                 f"Files whose image has two labels, which are never drawn: {len(self.conflicts):,} "
@@ -56,6 +61,7 @@ class Census:
 def take_census(images: ImageTable, classes: list[ClassName], skipped: list[Skipped]) -> Census:
     tally = Counter(zip(images.split, images.label.tolist(), strict=True))
     present = set(images.split[images.labelled])
+    twins = images.take(member(images.picture, images.picture[images.picture != images.sha256]))
     return Census(
         images=len(images),
         classes=[name.label for name in classes],
@@ -66,9 +72,10 @@ def take_census(images: ImageTable, classes: list[ClassName], skipped: list[Skip
             if split in present
         },
         unlabelled=int((images.label == UNLABELLED).sum()),
-        groups=len(set(images.group) - {""}),
+        groups=len(set(images.patient) - {""}),
         copies=len(images) - len(set(images.sha256)),
-        conflicts=sorted(images.path[conflicting(images)]),
-        leaks=sorted(images.path[leaking(images)]),
+        twins=[path for _, path in sorted(zip(twins.picture, twins.path, strict=True))],
+        conflicts=sorted(images.path[images.conflicting()]),
+        leaks=sorted(images.path[images.leaking()]),
         skipped=skipped,
     )

@@ -1,1 +1,1 @@
-"""The model. Nothing outside this package runs open_clip."""
+"""Encoders: the protocol, one module for each library, and what runs any of them on a device."""

@@ -1,156 +1,221 @@
 """Encodes what a plan lacks, and assembles the cache."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 
-from featcache.catalogue.scan import Share
-from featcache.console import progress, say
-from featcache.encoder.image import ImageTower
-from featcache.encoder.model import Model
+from featcache.atomic import CannotWriteError, OvertakenError, remove_abandoned
+from featcache.catalogue.catalogue import Catalogue, check_losses
+from featcache.encoder.loading import LoadedEncoder
+from featcache.encoder.runner import Runner
 from featcache.errors import FeatcacheError
 from featcache.extraction.inventory import Inventory
-from featcache.extraction.plan import Plan
-from featcache.extraction.stream import Job, Timing, encode_jobs
-from featcache.pixels.loader import PixelLoader
+from featcache.extraction.plan import Plan, facts_in
+from featcache.extraction.stream import Rows, Timing, encode_files
+from featcache.pixels.reader import Request
 from featcache.prompts.embed import embed_sets
-from featcache.store.atomic import OvertakenError
-from featcache.store.cache import Cache, cache_arrays
+from featcache.prompts.sets import PromptSets
+from featcache.records import (
+    CacheHeader,
+    DatasetInfo,
+    layer_prefix,
+    layers_of,
+    require_same_encoders,
+)
+from featcache.reporting import progress
+from featcache.rules import CLEAN
+from featcache.store.cache import Cache, ViewIndex, cache_arrays
 from featcache.store.container import Stamp, stamp_of
-from featcache.store.header import CacheHeader
 from featcache.store.parts import PartFolder, PartHeader, PartWriter
 from featcache.store.writer import new_container
 
+log = logging.getLogger(__name__)
+
 MOST_PASSES = 20
-ABANDONED_AFTER_SECONDS = 120
 
 
 @dataclass
 class Builder:
-    """`discard` is the stamp of a file that --overwrite may replace unread."""
+    """With `overwrite`, it reuses neither the output as it found it nor an ordinary run's parts."""
 
     output: Path
-    model: Model
-    loader: PixelLoader
-    precision: str
-    batch_size: int | None
-    workers: int | None
-    discard: Stamp
+    encoders: Sequence[LoadedEncoder]
+    runners: Sequence[Runner]
+    dataset: DatasetInfo
+    prompts: PromptSets
+    overwrite: bool = False
     timing: Timing = field(default_factory=Timing)
 
-    @cached_property
-    def folder(self) -> PartFolder:
-        return PartFolder(self.output, self.model.info.identity)
+    def __post_init__(self) -> None:
+        self.folder = PartFolder(self.output)
+        self._discarded = stamp_of(self.output) if self.overwrite else None
 
-    @cached_property
-    def _tower(self) -> ImageTower:
-        return self.model.image_tower(self.precision, self.batch_size)
-
-    def build(self, plan: Plan) -> Plan:
-        """Encode what is lacking and, unless the plan is a share, assemble. Returns what was usable.
+    def build(self, plan: Plan) -> Catalogue:
+        """Encode what is lacking and, unless the plan is a shard's, assemble.
 
         Runs on one output share no lock. Each pass looks afresh at what exists, and a run that is
         overtaken by another just takes one more pass.
         """
         for _ in range(MOST_PASSES):
             try:
-                with self._existing(plan) as (stamp, earlier, inventory):
-                    if jobs := plan.jobs(inventory):
-                        plan = plan.without(self._encode(plan, jobs))
+                with self._existing(plan) as (stamp, earlier, inventories):
+                    listing = plan.listing(earlier)
+                    if plan.is_hopeless():
+                        check_losses(plan.source_listing, plan.faults)
+                    dropped = plan.protect(earlier, listing) if earlier else 0
+                    if requests := plan.requests(listing, inventories):
+                        self._encode(plan, requests, inventories)
                         continue
-                    if not isinstance(plan.catalogue, Share):
-                        self._assemble(plan, stamp, earlier, inventory)
-                    return plan
+                    catalogue = plan.catalogue(listing)
+                    if not plan.owns:
+                        self._assemble(plan, catalogue, stamp, earlier, inventories)
+                        if dropped:
+                            log.warning(f"{dropped:,} images have gone, and left {self.output}.")
+                    return catalogue
             except OvertakenError:
                 continue
+            except CannotWriteError as error:
+                kept = " Finished work is kept, so the same command resumes." * self.has_parts()
+                raise CannotWriteError(f"{error}{kept}") from None
         raise OvertakenError(self.output)
 
+    def has_parts(self) -> bool:
+        return bool(self.folder.parts())
+
     @contextmanager
-    def _existing(self, plan: Plan) -> Iterator[tuple[Stamp, Cache | None, Inventory]]:
+    def _existing(self, plan: Plan) -> Iterator[tuple[Stamp, Cache | None, list[Inventory]]]:
         with ExitStack() as stack:
             stamp, earlier = stamp_of(self.output), None
-            if stamp not in (None, self.discard):
+            if stamp not in (None, self._discarded) and self.output.stat().st_size:
                 earlier = stack.enter_context(Cache(self.output))
-                self._refuse_another_encoder(earlier)
-            wanted = set(plan.catalogue.images.sha256)
-            inventory = Inventory(self.folder, earlier, self.model.info, plan.views.recipe, wanted)
+                self._refuse_other_encoders(earlier)
+            inventories = [
+                Inventory(self.folder, earlier, e.info, plan.views.recipe, self._usable, plan.owns)
+                for e in self.encoders
+            ]
             if stamp_of(self.output) != stamp:  # its parts went into a cache that we have not read
                 raise OvertakenError(self.output)
-            yield stamp, earlier, inventory
+            plan.recorded = {**(facts_in(earlier) if earlier else {}), **inventories[0].files}
+            yield stamp, earlier, inventories
 
-    def _refuse_another_encoder(self, earlier: Cache) -> None:
-        theirs, ours = earlier.header.encoder, self.model.info
-        if differences := theirs.identity.differences(ours.identity):
-            raise FeatcacheError(
-                f"{self.output} was made with another encoder ({theirs.name}): {differences}. "
-                "Choose another output, or pass --overwrite."
-            )
-        if theirs.taps != ours.taps:
-            raise FeatcacheError(
-                f"{self.output} is an export with layers left out. Choose another output, or "
-                "pass --overwrite."
-            )
+    def _usable(self, part: PartHeader) -> bool:
+        """The shards and restarts of one overwriting command still build on each other."""
+        alike = all(run.precision == self.runners[0].precision for run in part.provenance)
+        return not self.overwrite or (part.afresh and alike)
 
-    def _encode(self, plan: Plan, jobs: list[Job]) -> dict[str, str]:
-        """Returns the reason for each hash that could not be read."""
-        unreadable: dict[str, str] = {}
-        batches = encode_jobs(jobs, self.loader, self._tower, self.workers, self.timing)
-        with closing(batches), PartWriter(self.folder, self._part_header) as parts:
-            for batch in batches:
-                unreadable |= batch.unreadable
-                if not plan.catalogue.can_lose(len(unreadable)):
+    def _refuse_other_encoders(self, earlier: Cache) -> None:
+        ours = [encoder.info for encoder in self.encoders]
+        for theirs in earlier.header.encoders:
+            same = next((info for info in ours if info.identity == theirs.identity), ours[0])
+            require_same_encoders(
+                [theirs],
+                [same],
+                f"{self.output} ({theirs.name}) and this run",
+                "To add an encoder, name both. Else choose another output, or pass `overwrite`.",
+            )
+            if theirs.taps != same.taps:
+                raise FeatcacheError(
+                    f"{self.output} is an export with layers left out. Choose another output, or "
+                    "pass `overwrite`."
+                )
+
+    def _encode(self, plan: Plan, requests: list[Request], held: list[Inventory]) -> None:
+        events = encode_files(plan.reader, requests, self.runners, held, plan.workers, self.timing)
+        with ExitStack() as stack:
+            writers = [
+                stack.enter_context(self._part_writer(plan, encoder, runner))
+                for encoder, runner in zip(self.encoders, self.runners, strict=True)
+            ]
+            if plan.owns:  # what `train_per_class` had to hash, the last run need not hash again
+                for path in filter(plan.owns, plan.facts):
+                    writers[0].add_file(path, plan.facts[path])
+            for event in stack.enter_context(closing(events)):
+                if isinstance(event, Rows):
+                    writers[event.encoder].add(event.keys, event.features)
+                    continue
+                plan.note(event)
+                is_news = event.facts != plan.recorded.get(event.path)
+                if event.facts and is_news and (event.inputs or plan.owns):
+                    writers[0].add_file(event.path, event.facts)
+                if plan.is_hopeless():
                     break
-                if batch.keys:
-                    parts.add(batch.keys, batch.features)
-        return unreadable
 
-    def _part_header(self) -> PartHeader:
-        identity, provenance = self.model.info.identity, self._tower.provenance
-        return PartHeader(identity=identity, recipe=self.loader.recipe, provenance=provenance)
+    def _part_writer(self, plan: Plan, encoder: LoadedEncoder, runner: Runner) -> PartWriter:
+        header = partial(PartHeader, identity=encoder.info.identity, recipe=plan.views.recipe)
+        return PartWriter(
+            self.folder,
+            sum(encoder.info.taps.values()),
+            lambda: header(provenance=[runner.provenance], afresh=self.overwrite),
+        )
 
     def _assemble(
-        self, plan: Plan, stamp: Stamp, earlier: Cache | None, inventory: Inventory
+        self,
+        plan: Plan,
+        catalogue: Catalogue,
+        stamp: Stamp,
+        earlier: Cache | None,
+        inventories: list[Inventory],
     ) -> None:
-        encoder = self.model.info
-        images = plan.catalogue.images
-        keys = {"visual": plan.clean_keys(), "views": plan.view_keys()}
+        images, first = catalogue.images, self.encoders[0]
+        views = ViewIndex.of(plan.view_counts(images))
+        keys = {
+            "visual": [(sha256, CLEAN) for sha256 in images.sha256],
+            "views": list(zip(images.sha256[views.image], views.number.tolist(), strict=True)),
+        }
+        runs = [
+            run for held in inventories for run in held.provenance(keys["visual"] + keys["views"])
+        ]
         header = CacheHeader(
-            dataset=plan.dataset,
-            encoder=encoder,
+            dataset=self.dataset,
+            encoder=first.info,
+            more_encoders=[encoder.info for encoder in self.encoders[1:]],
             views=plan.views,
-            prompts={name: found.info for name, found in plan.prompts.items()},
-            provenance=inventory.provenance(keys["visual"] + keys["views"]),
+            prompts={name: found.info for name, found in self.prompts.items()},
+            provenance=list({run.model_dump_json(): run for run in runs}.values()),
         )
-        prompts = embed_sets(plan.prompts, self.model.text, earlier)
-        head = self.model.head.arrays if self.model.head else {}
-        arrays = cache_arrays(
-            encoder.taps, images, plan.catalogue.skipped, plan.view_index, prompts, head
+        same_text = earlier and earlier.header.encoder.identity == first.info.identity
+        prompts = (
+            embed_sets(self.prompts, first.text, earlier if same_text else None)
+            if first.text
+            else {}
         )
-        self.folder.remove_unfinished(ABANDONED_AFTER_SECONDS)
-        total = len(encoder.taps) * sum(map(len, keys.values()))
-        with (
-            new_container(
-                self.output,
-                "cache",
-                header,
-                arrays,
-                scratch=self.folder.path,
-                still_wanted=lambda: stamp_of(self.output) == stamp,
-            ) as writer,
-            progress("Assembling", total, "vectors") as advance,
-        ):
-            for prefix, wanted in keys.items():
-                for tap, rows, features in inventory.copy(wanted):
-                    writer.put(f"{prefix}/{tap}", rows, features)
-                    advance(len(rows))
-            if earlier:
-                earlier.close()  # Windows cannot replace an open file
-        self.folder.remove(inventory.spent_parts(keys["views"]))
-        if others := {run.precision for run in header.provenance} - {self.precision}:
-            say(f"Reused rows that were computed in {', '.join(others)}; --overwrite redoes them.")
-        if self.folder.parts():
-            say(
+        layers = layers_of(header.encoders)
+        arrays = cache_arrays(layers, images, catalogue.skipped, views, prompts, first.head)
+
+        self.folder.make()
+        remove_abandoned(self.folder.path)
+        try:
+            with (
+                new_container(
+                    self.output,
+                    "cache",
+                    header,
+                    arrays,
+                    scratch=self.folder.path,
+                    still_wanted=lambda: stamp_of(self.output) == stamp,
+                ) as writer,
+                progress(
+                    "Assembling", len(layers) * sum(map(len, keys.values())), "vectors"
+                ) as advance,
+            ):
+                for position, inventory in enumerate(inventories):
+                    for group, wanted in keys.items():
+                        for layer, rows, features in inventory.copy(wanted):
+                            writer.put(f"{group}/{layer_prefix(position)}{layer}", rows, features)
+                            advance(len(rows))
+                if earlier:
+                    earlier.close()  # Windows cannot replace an open file
+        finally:
+            self.folder.remove([])
+        self.folder.remove(
+            [part for held in inventories for part in held.spent_parts(keys["views"])]
+        )
+        if others := {run.precision for run in runs} - {self.runners[0].precision}:
+            log.warning(f"Reused rows computed in {', '.join(others)}; `overwrite` redoes them.")
+        if self.has_parts():
+            log.info(
                 f"{self.folder.path} holds rows that this cache did not take. Delete it if unwanted."
             )

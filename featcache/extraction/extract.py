@@ -1,41 +1,37 @@
-"""The `extract` command."""
+"""`extract`: a source in, a cache out."""
 
-import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
+from featcache.catalogue.catalogue import Catalogue
 from featcache.catalogue.census import Census, take_census
-from featcache.catalogue.scan import Catalogue, Share, scan, scan_share
-from featcache.console import say
-from featcache.devices import pick_device
-from featcache.encoder.image import pick_precision
-from featcache.encoder.model import load_model, tap_widths
-from featcache.encoder.names import resolve
-from featcache.errors import FeatcacheError
+from featcache.devices import device_name, pick_device
+from featcache.encoder.loading import layer_widths, load
+from featcache.encoder.runner import TowerRunner, pick_precision
+from featcache.errors import FeatcacheError, name_some
+from featcache.extraction import options
 from featcache.extraction.build import Builder
-from featcache.extraction.dry_run import expected_bytes, find_unreadable
 from featcache.extraction.plan import Plan
+from featcache.extraction.preview import draw_preview
 from featcache.extraction.shards import Shard, find_shard, meeting_of_ranks
-from featcache.limits import MAX_VIEWS, require_within
-from featcache.pixels.loader import PixelLoader
-from featcache.pixels.preview import draw_preview
-from featcache.pixels.rules import PixelRules, Resize, ViewRecipe
+from featcache.limits import MAX_VIEWS, MAX_WORKERS, listed, require_within
+from featcache.outputs import check_outputs
+from featcache.pixels.reader import Reader
 from featcache.prompts.choose import choose_prompts
 from featcache.prompts.embed import count_cuts
-from featcache.sources.folders import Selection
-from featcache.sources.listing import Listing, folded
+from featcache.prompts.sets import PromptSets
+from featcache.records import Columns, DatasetInfo, GroupSource
+from featcache.rules import Resize
 from featcache.sources.source import read_source
-from featcache.sources.tables import Columns
-from featcache.store.atomic import refuse_to_replace_input, require_folder
 from featcache.store.cache import Cache
-from featcache.store.container import stamp_of
-from featcache.store.header import DatasetInfo, ViewInfo
-from featcache.textfiles import validated
 
-DEFAULT_MODEL = "ViT-B-16/openai"
+log = logging.getLogger(__name__)
+
+AnyPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -53,22 +49,24 @@ class Extraction:
 
 def extract(
     source: str | Path,
-    output: str | Path | None = None,
+    output: AnyPath | None = None,
     *,
-    model: str | Path | None = None,
+    model: str | Path | Sequence[str | Path] | None = None,
     tuned_from: str | None = None,
     root: str | Path | None = None,
     name: str | None = None,
     modality: str | None = None,
+    classes: Sequence[str] | None = None,
     prompts: Sequence[str | Path] | str | Path = (),
     wording: Mapping[str, str] | None = None,
     views: int | None = None,
     test_views: int | None = None,
     view_area: tuple[float, float] | None = None,
     train_per_class: int | None = None,
-    exclude: Sequence[str] | str = (),
-    keep_masks: bool = False,
+    exclude: Sequence[str] | str | None = None,
+    keep_masks: bool | None = None,
     columns: Columns = Columns(),
+    groups: GroupSource | None = None,
     bands: Sequence[int] | None = None,
     range: tuple[float, float] | None = None,
     window: tuple[float, float] | None = None,
@@ -79,153 +77,191 @@ def extract(
     workers: int | None = None,
     shard: str | None = None,
     overwrite: bool = False,
+    drop_missing: bool = False,
     dry_run: bool = False,
     preview: str | Path | None = None,
 ) -> Extraction:
-    """Encode a source's images and prompts into one cache; docs/extract.md has the options.
+    """Encode a source's images and prompts into one cache.
 
-    Only the rows that the output and its parts lack are encoded, so the same call also resumes
-    and updates.
+    Only the rows that the output lacks are encoded, so the same call also resumes and updates. An
+    option that is left out stays as it was last given for that output.
+
+    Args:
+        source: A folder, a table, a CoOp split file, a manifest, or a name from `datasets()`.
+        output: The cache to write. A dry run needs none.
+        model: The encoder, or a list of them (docs/encoders.md). By default ViT-B-16/openai.
+        tuned_from: For a bare checkpoint, the tag whose activation and preprocessing it shares.
+        root: The folder that the source's paths start from.
+        name: The data set's name in results.
+        modality: Such as "x-ray", "ct" or "mri".
+        classes: Classes that exist even if no image has their label.
+        prompts: Prompt files, each `FILE` or `SET=FILE` (docs/prompts.md).
+        wording: The words that stand for a label in prompts.
+        views: Random crops to encode of each training image.
+        test_views: The same for test images.
+        view_area: The least and greatest share of the area in a crop.
+        train_per_class: Keep only so many training images per class; 0 keeps all.
+        exclude: Globs of files or folders to leave out.
+        keep_masks: Treat segmentation masks as images.
+        columns: The names of a table's columns.
+        groups: "folders" takes the folders inside a class as patients or scenes, "none" says
+            that there are no groups, and "auto" takes whatever plainly names them.
+        bands: The bands to show as red, green and blue, counted from 1.
+        range: The values to show as black and white, for more than 8 bits.
+        window: A DICOM window's centre and width.
+        resize: How to fit a picture to the encoder's input: "crop", "pad" or "squash".
+        device: "cpu", "cuda", "cuda:N" or "mps". By default the best that there is.
+        precision: "float32", "float16" or "bfloat16". By default float16 on CUDA, else float32.
+        batch_size: Images encoded at once.
+        workers: Processes that decode images. By default one for each core, on a GPU.
+        shard: "I/N" encodes share I of N, and leaves the assembly to a later call.
+        overwrite: Start afresh, and reuse nothing of the output.
+        drop_missing: Allow more than a few of the output's images to leave it.
+        dry_run: Decode and check every image, but load no weights and write no cache.
+        preview: A PNG file to draw the encoder's input in.
     """
     require_within(0, MAX_VIEWS, views=views, test_views=test_views)
-    require_within(1, None, train_per_class=train_per_class, batch_size=batch_size, workers=workers)
-    share, chosen_device = find_shard(shard), pick_device(device)
-    precision = pick_precision(precision, chosen_device)
-    selection = Selection([exclude] if isinstance(exclude, str) else exclude, keep_masks)
-    found = read_source(source, Path(root) if root else None, selection, columns, wording or {})
-    manifest, target = found.manifest, Path(output) if output else None
-    _check_outputs(target, found.path, dry_run, preview)
-    for note in found.listing.notes:
-        say(note)
-
-    given = {"bands": bands, "range": range, "window": window}
-    rules = manifest.pixels.model_dump() if manifest else {}
-    rules |= {option: value for option, value in given.items() if value is not None}
-    pixels = validated(PixelRules, rules, "The pixel rules")
-    spec = resolve(str(model or (manifest and manifest.model) or DEFAULT_MODEL), tuned_from)
-    preprocessing = spec.preprocessing(resize or (manifest.resize if manifest else None))
-
-    discard = stamp_of(target) if target and overwrite else None
-    updated = None if overwrite else target
-    with _open_earlier(updated) as earlier:
-        sets = choose_prompts(
-            found, [prompts] if isinstance(prompts, str | Path) else prompts, earlier
-        )
-        view_info = _choose_views(views, test_views, view_area, earlier)
-        remembered = earlier.header.dataset.modality if earlier else ""
-    loader = PixelLoader(found.listing.root, pixels, preprocessing, view_info.recipe)
-    loaded = None if dry_run else load_model(spec, preprocessing, pixels, chosen_device)
-    sets = count_cuts(sets, found.classes, loaded.text) if loaded else sets
-    dataset = DatasetInfo(
-        name=name or found.name,
-        modality=_modality(modality or (manifest and manifest.modality) or remembered),
-        classes=found.classes,
-        settings=manifest.settings if manifest else {},
-        settings_with_validation=manifest.settings_with_validation if manifest else {},
-        train_per_class=train_per_class,
-        split_file_sha256=found.listing.split_file_sha256,
+    require_within(0, None, train_per_class=train_per_class)
+    require_within(1, None, batch_size=batch_size)
+    require_within(1, MAX_WORKERS, workers=workers)
+    if output is None and not dry_run:
+        raise FeatcacheError("Name the cache to write, with `output`.")
+    if preview and Path(preview).suffix.lower() != ".png":
+        raise FeatcacheError(f"`preview={preview}`: the name must end in .png.")
+    share, target = find_shard(shard), Path(output) if output else None
+    on = pick_device("cpu" if dry_run else device, insist=True)
+    precision = pick_precision(precision, on)
+    prompt_files = listed(prompts)
+    written = None if dry_run else target
+    check_outputs(
+        {"cache": written, "preview": preview}, [source, *prompt_files], overwrite=overwrite
     )
 
-    @cache
-    def whole_catalogue() -> Catalogue:
-        scanned = scan(found.listing)
-        return (
-            scanned.keep_per_class(train_per_class, loader.usable) if train_per_class else scanned
+    with _open_earlier(None if overwrite else target) as earlier:
+        before = earlier.header if earlier else None
+        said = options.source_options(
+            before,
+            columns,
+            dict(wording or {}),
+            exclude=None if exclude is None else list(filter(None, listed(exclude))),
+            keep_masks=keep_masks,
+            groups=groups,
+            classes=classes,
+            resize=resize,
         )
+        found = read_source(source, Path(root) if root else None, said, columns)
+        if earlier and "label" not in found.listing.columns:
+            found.listing.extra_classes = [*found.listing.extra_classes, *earlier.classes]
+            found.listing.class_order += earlier.classes
+            found.listing.wording |= {c.label: c.wording for c in earlier.header.dataset.classes}
+        if unknown := set(wording or ()) - set(found.listing.labels):
+            raise FeatcacheError(
+                f"`wording` names {name_some(sorted(unknown))}, but the labels are "
+                f"{name_some(found.listing.labels, 10)}."
+            )
+        dataset = options.dataset_info(before, found, said, name, modality, train_per_class)
+        sets = choose_prompts(found, dataset.classes, prompt_files, earlier)
+    for note in found.listing.notes:
+        log.warning(note)
+    pixels = options.pixel_rules(before, found.manifest, bands=bands, range=range, window=window)
+    view_info = options.view_info(before, views, test_views, view_area)
+    chosen = options.chosen_encoders(
+        before, found.manifest, listed(model), tuned_from, said, target
+    )
 
-    def plan_for(share: Shard | None) -> Plan:
-        if share is None:
-            catalogue = whole_catalogue()
-        elif train_per_class:  # which images come first in a class depends on every file's hash
-            catalogue = whole_catalogue().share(share.owns)
-        else:
-            catalogue = scan_share(found.listing, share.owns)
-        with _open_earlier(updated) as earlier:
-            if earlier:
-                _refuse_another_data_set(earlier, found.listing, catalogue)
-        return Plan(dataset, catalogue, view_info, sets)
+    loaded = [] if dry_run else [load(*encoder, pixels) for encoder in chosen]
+    loaded.sort(key=lambda encoder: encoder.text is None)  # the prompts belong to the first
+    inputs = [e.info.identity.preprocessing for e in loaded] or [each for _, each in chosen]
+    reader = Reader(found.listing.storage, pixels, inputs, view_info.recipe)
+    plan = Plan(found.listing, reader, view_info, dataset.train_per_class, drop_missing, workers)
+    if dry_run or target is None:
+        with _open_earlier(None if overwrite else target) as earlier:
+            catalogue = _rehearse(plan, earlier)
+        size = _expected_bytes(plan, catalogue, sets, [layer_widths(*each) for each in chosen])
+        return _finish(plan, dataset, catalogue, preview, None, 0, size)
 
-    if loaded is None or target is None:
-        plan = plan_for(None)
-        plan = plan.without(find_unreadable(plan, loader))
-        encoded, whole = 0, True
-        size, target = expected_bytes(plan, tap_widths(spec, preprocessing)), None
-    else:
-        builder = Builder(target, loaded, loader, precision, batch_size, workers, discard)
-        plan = _build(builder, plan_for, share)
-        encoded, whole = builder.timing.rows, not isinstance(plan.catalogue, Share)
-        size, target = (target.stat().st_size, target) if whole else (0, None)
-    census = take_census(plan.catalogue.images, found.classes, plan.catalogue.skipped)
-    if whole or not (share and share.under_torchrun):  # there, rank 0 speaks for all
-        if preview:
-            draw_preview(Path(preview), plan.catalogue, loader, view_info.per_training_image > 0)
-        for finding in census.findings() if whole else census.losses():
-            say(finding)
-    return Extraction(target, census, encoded, size)
-
-
-def _build(builder: Builder, plan_for: Callable[[Shard | None], Plan], share: Shard | None) -> Plan:
-    plan, timing = builder.build(plan_for(share)), builder.timing
-    if share and share.under_torchrun:
-        with meeting_of_ranks(share, builder.output) as assembles:
-            if assembles:
-                plan = builder.build(plan_for(None))
-    say(f"Encoded {timing.rows:,} images" + (f" at {timing.verdict()}" if timing.rows else "."))
-    if share and not share.under_torchrun:
-        say("When every shard is done, run the same command without --shard to assemble.")
-    return plan
-
-
-def _check_outputs(
-    output: Path | None, source: Path, dry_run: bool, preview: str | Path | None
-) -> None:
-    if output is None and not dry_run:
-        raise FeatcacheError("Name the cache to write, with -o CACHE.h5.")
-    if output and output.is_dir():
-        raise FeatcacheError(f"{output} is a folder. Name a file, such as {output / 'cache.h5'}.")
-    if output:
-        refuse_to_replace_input(output, source)
-    if output and not dry_run:
-        require_folder(output.parent)
-    if preview and Path(preview).suffix.lower() != ".png":
-        raise FeatcacheError(f"--preview {preview}: the name must end in .png.")
+    text = loaded[0].text
+    sets = count_cuts(sets, dataset.classes, text.to(on)) if text else {}
+    runners = [
+        TowerRunner(e.tower, e.info.identity.preprocessing, on, precision, batch_size)
+        for e in loaded
+    ]
+    names = ", ".join(encoder.info.name for encoder in loaded)
+    log.info(f"Encoding with {names} on {device_name(on)}, in {precision}.")
+    builder = Builder(target, loaded, runners, dataset, sets, overwrite)
+    catalogue = _build(builder, plan, share)
+    if plan.owns:
+        census = take_census(catalogue.images, dataset.classes, catalogue.skipped)
+        for loss in census.losses() if share and not share.under_torchrun else ():
+            log.warning(loss)
+        return Extraction(None, census, builder.timing.rows, 0)
+    size = target.stat().st_size
+    return _finish(plan, dataset, catalogue, preview, target, builder.timing.rows, size)
 
 
 def _open_earlier(output: Path | None) -> AbstractContextManager[Cache | None]:
     try:
-        return Cache(output) if output and output.exists() else nullcontext()
-    except FeatcacheError as error:
-        raise FeatcacheError(f"{error} To replace it, pass --overwrite.") from None
-
-
-def _choose_views(
-    views: int | None,
-    test_views: int | None,
-    area: tuple[float, float] | None,
-    earlier: Cache | None,
-) -> ViewInfo:
-    """What is not named stays as the earlier cache has it, so that an update drops no views."""
-    before = earlier.header.views if earlier else ViewInfo()
-    return ViewInfo(
-        recipe=validated(ViewRecipe, {"area": area}, "The views") if area else before.recipe,
-        per_training_image=before.per_training_image if views is None else views,
-        per_test_image=before.per_test_image if test_views is None else test_views,
-    )
-
-
-def _refuse_another_data_set(earlier: Cache, listing: Listing, catalogue: Catalogue) -> None:
-    before, now = set(earlier.images.sha256), set(catalogue.images.sha256)
-    listed = (entry.path for entry in listing.entries)
-    if now and before.isdisjoint(now) and set(earlier.images.path).isdisjoint(listed):
-        raise FeatcacheError(
-            f"{earlier.path} holds another data set ({earlier.header.dataset.name}), with none of "
-            "these images. Choose another output, or pass --overwrite."
+        return (
+            Cache(output) if output and output.exists() and output.stat().st_size else nullcontext()
         )
-    if not isinstance(catalogue, Share) and (dropped := len(before - now)):
-        say(f"{dropped:,} images of {earlier.path} have changed or gone, and will leave it.")
+    except FeatcacheError as error:
+        raise FeatcacheError(f"{error} To replace it, pass `overwrite`.") from None
 
 
-def _modality(typed: str) -> str:
-    """One spelling, since TCLA's mode and the means by modality depend on it."""
-    known = {"xray": "x-ray", "mri": "mri", "mr": "mri", "ct": "ct", "ctscan": "ct"}
-    return known.get(folded(unicodedata.normalize("NFKC", typed)), typed.strip().lower())
+def _build(builder: Builder, plan: Plan, share: Shard | None) -> Catalogue:
+    plan.owns = share.owns if share else None
+    try:
+        catalogue = builder.build(plan)
+        if share and share.under_torchrun:
+            with meeting_of_ranks(share, builder.output) as assembles:
+                if assembles:
+                    plan.owns = None
+                    catalogue = builder.build(plan)
+    except KeyboardInterrupt:
+        kept = " Finished work is kept, and the same command resumes." * builder.has_parts()
+        log.warning(f"Stopped.{kept}")
+        raise
+    timing = builder.timing
+    log.info(
+        f"Encoded {timing.rows:,} images" + (f" at {timing.verdict()}" if timing.rows else ".")
+    )
+    if share and not share.under_torchrun:
+        log.info("When every shard is done, run the same command without `shard` to assemble.")
+    return catalogue
+
+
+def _rehearse(plan: Plan, earlier: Cache | None) -> Catalogue:
+    plan.read([entry.path for entry in plan.listing(earlier).entries], decode=True)
+    listing = plan.listing(earlier)
+    if earlier:
+        plan.protect(earlier, listing)
+    return plan.catalogue(listing)
+
+
+def _expected_bytes(
+    plan: Plan, catalogue: Catalogue, sets: PromptSets, widths: list[dict[str, int]]
+) -> int:
+    images = catalogue.images
+    rows = len(images) + int(plan.view_counts(images).sum())
+    row_bytes = sum(2 * width + 4 for layers in widths for width in layers.values())
+    table_bytes = len(images) * (150 + max(map(len, images.path)))
+    sentences = sum(len(found.sentences) for found in sets.values())
+    return rows * row_bytes + table_bytes + sentences * 4 * widths[0]["embedding"]
+
+
+def _finish(
+    plan: Plan,
+    dataset: DatasetInfo,
+    catalogue: Catalogue,
+    preview: str | Path | None,
+    output: Path | None,
+    encoded: int,
+    size: int,
+) -> Extraction:
+    if preview:
+        with_views = plan.views.per_training_image > 0
+        draw_preview(Path(preview), catalogue.images, dataset.labels, plan.reader, with_views)
+    census = take_census(catalogue.images, dataset.classes, catalogue.skipped)
+    for finding in [*catalogue.notes, *census.findings()]:
+        log.warning(finding)
+    return Extraction(output, census, encoded, size)

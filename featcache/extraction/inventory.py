@@ -1,18 +1,25 @@
-"""Which rows exist already, in the earlier cache or in parts. Resume, update and shards rest on it."""
+"""Which rows of one encoder exist already, in the earlier cache or in parts.
 
-from collections.abc import Iterator, Sequence
+Resuming, updating and shards all rest on it.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from featcache.console import say
+from featcache.atomic import OvertakenError
+from featcache.catalogue.catalogue import FileFacts
 from featcache.errors import DamagedFileError, FeatcacheError
-from featcache.pixels.rules import ViewRecipe
-from featcache.store.atomic import OvertakenError
-from featcache.store.cache import Cache
-from featcache.store.header import EncoderInfo, Provenance
-from featcache.store.parts import CLEAN, Part, PartFolder, PartHeader, RowKey, split_taps
+from featcache.records import EncoderInfo, Provenance, layer_prefix
+from featcache.rules import CLEAN, ViewRecipe
+from featcache.store.cache import Cache, split_layers
+from featcache.store.parts import Part, PartFolder, PartHeader, RowKey
+
+log = logging.getLogger(__name__)
 
 GATHERED_BYTES = 128 * 1024**2
 
@@ -27,7 +34,7 @@ class _Holder:
 
 
 class Inventory:
-    """It indexes only the `wanted` hashes, so a shard does not hold the other shards' rows."""
+    """It passes over the parts that are not `usable`. A shard indexes only the files that it `owns`."""
 
     def __init__(
         self,
@@ -35,46 +42,43 @@ class Inventory:
         earlier: Cache | None,
         encoder: EncoderInfo,
         recipe: ViewRecipe,
-        wanted: set[str],
+        usable: Callable[[PartHeader], bool] = lambda _: True,
+        owns: Callable[[str], bool] | None = None,
     ) -> None:
-        self._earlier, self._taps, self._recipe = earlier, encoder.taps, recipe
-        self._wanted = wanted
+        self._earlier, self._layers, self._recipe = earlier, encoder.taps, recipe
+        self._usable, self._owns = usable, owns
+        self.files: dict[str, FileFacts] = {}
         self._holders: list[_Holder] = []
         self._places: dict[RowKey, tuple[int, int]] = {}
         self._parts: list[Path] = []
         self._parts_with_other_views: set[Path] = set()
-        for path in folder.parts():
+        for path in folder.parts(encoder.identity):
             self._add_part(path)
-        if earlier:
-            hashes, views = earlier.images.sha256, earlier.view_index
-            provenance = earlier.header.provenance
-            self._add(_Holder(provenance, prefix="visual"), [(sha256, CLEAN) for sha256 in hashes])
-            keys = list(zip(hashes[views.image], views.number.tolist(), strict=True))
-            self._add(_Holder(provenance, prefix="views"), keys, earlier.header.views.recipe)
+        for position, stored in enumerate(earlier.header.encoders if earlier else ()):
+            if earlier and stored.identity == encoder.identity:
+                self._add_cache(earlier, layer_prefix(position))
 
     def __contains__(self, key: object) -> bool:
         return key in self._places
 
     def provenance(self, keys: Sequence[RowKey]) -> list[Provenance]:
         used = sorted({self._places[key][0] for key in keys})
-        runs = {run.model_dump_json(): run for at in used for run in self._holders[at].provenance}
-        return list(runs.values())
+        return [run for at in used for run in self._holders[at].provenance]
 
     def copy(self, keys: Sequence[RowKey]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        """(tap, positions in `keys`, features), a block of neighbouring positions at a time.
+        """(layer, positions in `keys`, features), a block of neighbouring positions at a time.
 
-        Shards' rows interleave, so going part by part would write each row of each tap on its own.
+        Parts hold rows in another order, so going part by part would write each row on its own.
+        One block is gathered while the one before it is written.
         """
-        width = sum(self._taps.values())
-        step = max(1, GATHERED_BYTES // (2 * width))
-        block = np.empty((min(step, len(keys)), width), np.float16)
-        for start in range(0, len(keys), step):
-            holders, rows = np.array([self._places[key] for key in keys[start : start + step]]).T
-            for at in np.unique(holders):
-                held = np.flatnonzero(holders == at)
-                self._gather(self._holders[at], rows[held], block, held)
-            for tap, features in split_taps(block[: len(rows)], self._taps):
-                yield tap, start + np.arange(len(rows)), features
+        step = max(1, GATHERED_BYTES // (2 * sum(self._layers.values())))
+        with ThreadPoolExecutor(1) as thread:
+            coming = thread.submit(self._gather, keys[:step])
+            for start in range(0, len(keys), step):
+                block = coming.result()
+                coming = thread.submit(self._gather, keys[start + step : start + 2 * step])
+                for layer, features in split_layers(block, self._layers):
+                    yield layer, start + np.arange(len(block)), features
 
     def spent_parts(self, views_stored: Sequence[RowKey]) -> list[Path]:
         """The parts to delete once the cache is whole: all but those with views it did not take."""
@@ -90,29 +94,42 @@ class Inventory:
         at = len(self._holders)
         self._holders.append(holder)
         for row, key in enumerate(keys):
-            if key[1] != CLEAN and recipe != self._recipe:
-                if holder.part:
-                    self._parts_with_other_views.add(holder.part)
-            elif key[0] in self._wanted:
+            if key[1] == CLEAN or recipe == self._recipe:
                 self._places[key] = at, row
+            elif holder.part:
+                self._parts_with_other_views.add(holder.part)
+
+    def _add_cache(self, cache: Cache, prefix: str) -> None:
+        hashes, views, provenance = cache.images.sha256, cache.view_index, cache.header.provenance
+        self._add(_Holder(provenance, prefix=f"visual/{prefix}"), [(h, CLEAN) for h in hashes])
+        keys = list(zip(hashes[views.image], views.number.tolist(), strict=True))
+        self._add(_Holder(provenance, prefix=f"views/{prefix}"), keys, cache.header.views.recipe)
 
     def _add_part(self, path: Path) -> None:
         try:
             with Part(path) as part:
-                header, keys = part.read_header(PartHeader), part.row_keys()
-                part.expect("features", "f", len(keys), sum(self._taps.values()))
+                header, keys, files = part.read_header(PartHeader), part.row_keys(), part.files()
+                part.expect("features", "f", len(keys), sum(self._layers.values()))
         except FeatcacheError as error:
             self._discard(path, error)
-        else:
-            self._parts.append(path)
-            self._add(_Holder([header.provenance], path), keys, header.recipe)
+            return
+        self._parts.append(path)
+        anothers = self._owns and files and not any(map(self._owns, files))
+        if self._usable(header) and not anothers:
+            self.files |= files
+            self._add(_Holder(header.provenance, path), keys, header.recipe)
 
-    def _gather(self, holder: _Holder, rows: np.ndarray, block: np.ndarray, to: np.ndarray) -> None:
-        if holder.part:
-            block[to] = self._read_part(holder.part, rows)
-        elif self._earlier:
-            for tap, columns in split_taps(block, self._taps):
-                columns[to] = self._earlier.read(f"{holder.prefix}/{tap}", rows)
+    def _gather(self, keys: Sequence[RowKey]) -> np.ndarray:
+        block = np.empty((len(keys), sum(self._layers.values())), np.float16)
+        holders, rows = np.array([self._places[key] for key in keys], np.int64).reshape(-1, 2).T
+        for at in np.unique(holders):
+            holder, held = self._holders[at], np.flatnonzero(holders == at)
+            if holder.part:
+                block[held] = self._read_part(holder.part, rows[held])
+            elif self._earlier:
+                for layer, columns in split_layers(block, self._layers):
+                    columns[held] = self._earlier.read(holder.prefix + layer, rows[held])
+        return block
 
     def _read_part(self, path: Path, rows: np.ndarray) -> np.ndarray:
         try:
@@ -129,5 +146,5 @@ class Inventory:
             return
         if not isinstance(error, DamagedFileError):
             raise error
-        say(f"{path} is damaged; its images will be encoded again.")
+        log.warning(f"{path} is damaged; its images will be encoded again.")
         path.unlink(missing_ok=True)

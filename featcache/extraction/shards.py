@@ -35,7 +35,7 @@ def find_shard(typed: str | None) -> Shard | None:
         return Shard(rank, ranks, under_torchrun=True) if launched else None
     match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", typed)
     if not match or int(match[1]) >= int(match[2]):
-        raise FeatcacheError(f"--shard {typed}: write I/N, with I from 0 to N-1.")
+        raise FeatcacheError(f"`shard={typed}`: write I/N, with I from 0 to N-1.")
     index, count = int(match[1]), int(match[2])
     return Shard(index + count * rank, count * ranks)
 

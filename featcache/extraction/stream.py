@@ -1,51 +1,32 @@
-"""Decodes images in parallel with the encoder, and yields their features batch by batch."""
+"""The one extraction loop: files are read, hashed and decoded while earlier ones are encoded."""
 
-import os
-import sys
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
-from featcache.console import progress
-from featcache.encoder.image import ImageTower
-from featcache.errors import FeatcacheError, UnreadableImageError
-from featcache.pixels.loader import PixelLoader
+from featcache.encoder.runner import Runner
+from featcache.errors import FeatcacheError
+from featcache.extraction.workers import read_all, usual_workers
+from featcache.pixels.reader import Reader, Reading, Request
+from featcache.reporting import progress
 from featcache.store.container import all_finite
 from featcache.store.parts import RowKey
 
-MOST_WORKERS = 16
+# Starting a process takes longer than decoding this many files.
+FEWEST_FILES_FOR_PROCESSES = 32
 
 
-class Job(NamedTuple):
-    """An image, and the views of it to encode."""
+class Rows(NamedTuple):
+    """features: float16 [keys, all layers' widths], of the encoder at that position."""
 
-    path: str
-    sha256: str
-    views: Sequence[int]
-
-
-class Decoded(NamedTuple):
-    keys: list[RowKey]
-    pictures: Tensor
-    unreadable: dict[str, str]
-    rows_asked: int
-    error: str = ""
-
-
-class Encoded(NamedTuple):
-    """`unreadable` maps the hashes that gave no row to the reason."""
-
+    encoder: int
     keys: list[RowKey]
     features: np.ndarray
-    unreadable: dict[str, str]
 
 
 @dataclass
@@ -53,126 +34,115 @@ class Timing:
     rows: int = 0
     seconds: float = 0.0
     waiting_for_pictures: float = 0.0
+    waiting_for_disk: float = 0.0
 
     def verdict(self) -> str:
-        share = self.waiting_for_pictures / self.seconds
-        limit = (
-            "decoding (raise --workers, or use faster storage)" if share > 0.2 else "the encoder"
-        )
+        pictures, disk = self.waiting_for_pictures, self.waiting_for_disk
+        limit = "the encoder"
+        if max(pictures, disk) > 0.2 * self.seconds:
+            limit = "writing" if disk > pictures else "decoding (use more cores or faster storage)"
         return (
             f"{self.rows / self.seconds:,.1f} images/s. The limit was {limit}: "
-            f"{share:.0%} of the time went in waiting for pictures."
+            f"{pictures / self.seconds:.0%} of the time went in waiting for pictures."
         )
 
 
-@dataclass
-class _Batches(Dataset[Decoded]):
-    loader: PixelLoader
-    batches: list[list[Job]] = field(default_factory=list)
+def encode_files(
+    reader: Reader,
+    requests: Sequence[Request],
+    runners: Sequence[Runner],
+    held: Sequence[Container[RowKey]],
+    workers: int | None,
+    timing: Timing,
+) -> Generator[Reading | Rows, None, None]:
+    """Yield each file's reading and, later, the rows that each encoder does not hold yet."""
+    # Only processes keep up with a GPU. Beside a CPU's slow encoder, threads cost less.
+    on_gpu = any(runner.queued for runner in runners)
+    readings = read_all(
+        reader,
+        requests,
+        workers or usual_workers(),
+        processes=bool(workers) or (on_gpu and len(requests) >= FEWEST_FILES_FOR_PROCESSES),
+        rows_ahead=max((runner.batch_size for runner in runners), default=0),
+    )
+    title = "Encoding" if runners else "Reading"
+    with closing(readings), progress(title, len(requests), "files") as advance:
+        for event in encode_readings(readings, runners, held, timing):
+            if isinstance(event, Reading):
+                advance(1)
+            yield event
 
-    def __len__(self) -> int:
-        return len(self.batches)
 
-    def __getitem__(self, index: int) -> Decoded:
-        keys: list[RowKey] = []
-        pictures, unreadable = [], {}
-        for job in self.batches[index]:
-            try:
-                pictures += self.loader.inputs(*job)
-            except UnreadableImageError as error:
-                unreadable[job.sha256] = str(error)
-            except FeatcacheError as error:  # raised in a worker, it would gain a traceback
-                return Decoded([], torch.empty(0), {}, 0, str(error))
-            else:
-                keys += [(job.sha256, view) for view in job.views]
-        stacked = torch.from_numpy(np.stack(pictures)) if pictures else torch.empty(0)
-        return Decoded(
-            keys, stacked, unreadable, sum(len(job.views) for job in self.batches[index])
-        )
+def encode_readings(
+    readings: Iterator[Reading],
+    runners: Sequence[Runner],
+    held: Sequence[Container[RowKey]],
+    timing: Timing,
+) -> Iterator[Reading | Rows]:
+    feeders = [_Feeder(at, runner, held[at]) for at, runner in enumerate(runners)]
+    started = time.monotonic() - timing.seconds
 
-
-def encode_jobs(
-    jobs: Sequence[Job], loader: PixelLoader, tower: ImageTower, workers: int | None, timing: Timing
-) -> Generator[Encoded, None, None]:
-    """Each batch is queued before the one before it is fetched, so that a GPU never idles."""
-    asked = time.monotonic()
-    started = asked - timing.seconds
-    behind: deque[tuple[Decoded, Callable[[], np.ndarray]]] = deque()
-    with progress("Encoding", sum(len(job.views) for job in jobs), "images") as advance:
-
-        def finish_oldest() -> Encoded:
-            decoded, result = behind.popleft()
-            features = result()
-            _refuse_non_finite(features, decoded.keys, jobs, tower.precision)
-            advance(decoded.rows_asked)
+    def counted(finished: Iterator[Rows]) -> Iterator[Rows]:
+        for rows in finished:
+            handed_over = time.monotonic()
             # Both at once, since a rival run can end this pass after any batch.
-            timing.rows, timing.seconds = timing.rows + len(features), time.monotonic() - started
-            return Encoded(decoded.keys, features, decoded.unreadable)
+            timing.rows, timing.seconds = timing.rows + len(rows.keys), handed_over - started
+            yield rows
+            timing.waiting_for_disk += time.monotonic() - handed_over
 
-        for decoded in _decode(_Batches(loader, _batched(jobs, tower.batch_size)), tower, workers):
-            timing.waiting_for_pictures += time.monotonic() - asked
-            if decoded.error:
-                raise FeatcacheError(decoded.error)
-            behind.append((decoded, tower.start(decoded.pictures) if decoded.keys else _no_rows))
-            if len(behind) > (tower.device.type == "cuda"):
-                yield finish_oldest()
-            asked = time.monotonic()
-        if behind:
-            yield finish_oldest()
-
-
-def _no_rows() -> np.ndarray:
-    return np.empty((0, 0), np.float16)
+    asked = time.monotonic()
+    for reading in readings:
+        timing.waiting_for_pictures += time.monotonic() - asked
+        yield reading
+        for feeder in feeders:
+            yield from counted(feeder.add(reading))
+        asked = time.monotonic()
+    for feeder in feeders:
+        yield from counted(feeder.finish())
 
 
-def _batched(jobs: Sequence[Job], size: int) -> list[list[Job]]:
-    """About `size` rows a batch. An image's views stay together, so that it is decoded once."""
-    batches: list[list[Job]] = []
-    rows = size
-    for job in jobs:
-        if rows + len(job.views) > size:
-            batches.append([])
-            rows = 0
-        batches[-1].append(job)
-        rows += len(job.views)
-    return batches
+class _Feeder:
+    """Fills one encoder's batches. A GPU gets the next before the last is fetched, so it never idles."""
 
+    def __init__(self, position: int, runner: Runner, held: Container[RowKey]) -> None:
+        self._position, self._runner, self._held = position, runner, held
+        self._taken: set[RowKey] = set()  # so that copies are encoded once
+        self._batch: list[tuple[str, RowKey, np.ndarray]] = []
+        self._running: deque[tuple[Sequence[str], list[RowKey], Callable[[], np.ndarray]]] = deque()
 
-def _decode(batches: _Batches, tower: ImageTower, workers: int | None) -> Iterator[Decoded]:
-    on_cuda = tower.device.type == "cuda"
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    cores = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    count = workers or min(cores, MOST_WORKERS)
-    # Only processes keep up with a GPU. Elsewhere than on Linux they would run the caller's
-    # script again, so there, and for a CPU's slow encoder, threads decode.
-    if sys.platform == "linux" and (on_cuda or workers):
-        yield from DataLoader(
-            batches,
-            batch_size=None,
-            collate_fn=lambda decoded: decoded,
-            num_workers=count,
-            pin_memory=on_cuda,
-            multiprocessing_context="fork",
-        )
-        return
-    threads = ThreadPoolExecutor(count)
-    ahead: deque[Future[Decoded]] = deque()
-    try:
-        for index in range(len(batches)):
-            ahead.append(threads.submit(batches.__getitem__, index))
-            if len(ahead) > 2 * count:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+    def add(self, reading: Reading) -> Iterator[Rows]:
+        """An image's views stay in one batch."""
+        if reading.facts is None:
+            return
+        rows = [
+            (reading.path, key, inputs[self._position])
+            for view, inputs in reading.inputs.items()
+            if (key := (reading.facts.sha256, view)) not in self._held and key not in self._taken
+        ]
+        if len(self._batch) + len(rows) > self._runner.batch_size:
+            self._start_batch()
+        self._batch += rows
+        self._taken.update(key for _, key, _ in rows)
+        while len(self._running) > self._runner.queued:
+            yield self._fetch()
 
+    def finish(self) -> Iterator[Rows]:
+        self._start_batch()
+        while self._running:
+            yield self._fetch()
 
-def _refuse_non_finite(
-    features: np.ndarray, keys: list[RowKey], jobs: Sequence[Job], precision: str
-) -> None:
-    if not all_finite(features):
-        sha256 = keys[int(np.isfinite(features).all(1).argmin())][0]
-        path = next(job.path for job in jobs if job.sha256 == sha256)
-        fix = "Check the weights." if precision == "float32" else "Try --precision float32."
-        raise FeatcacheError(f"{path}: the model's features are not finite in float16. {fix}")
+    def _start_batch(self) -> None:
+        if self._batch:
+            paths, keys, pictures = zip(*self._batch, strict=True)
+            self._running.append((paths, list(keys), self._runner.start(pictures)))
+            self._batch = []
+
+    def _fetch(self) -> Rows:
+        paths, keys, result = self._running.popleft()
+        features = result()
+        if not all_finite(features):
+            path = paths[int(np.isfinite(features).all(1).argmin())]
+            exact = self._runner.precision == "float32"
+            fix = "Check the weights." if exact else "Try `precision=float32`."
+            raise FeatcacheError(f"{path}: the encoder's features are not finite in float16. {fix}")
+        return Rows(self._position, keys, features)

@@ -1,61 +1,28 @@
-"""One file's bytes to one upright 8-bit RGB image. The content picks the decoder, not the suffix."""
+"""One file's bytes to an upright 8-bit image, grey or RGB. The content picks the decoder."""
 
 import io
-import logging
-import stat
-import warnings
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from featcache.errors import FeatcacheError, UnreadableImageError
-from featcache.limits import MAX_IMAGE_BYTES, MAX_PIXELS
-from featcache.pixels.dicom import MAGIC_END, decode_dicom, is_dicom
+from featcache.limits import MAX_PIXELS
+from featcache.outputs import is_own_figure
+from featcache.pixels.dicom import decode_dicom
 from featcache.pixels.levels import bands_to_rgb, check_size, not_one_image
-from featcache.pixels.rules import PixelRules
 from featcache.pixels.tiff import decode_raster, is_tiff
+from featcache.rules import PixelRules
+from featcache.sources.files import is_dicom
 
 # Named one by one, since Pillow hands some other formats to outside programs.
 PILLOW_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "JPEG2000", "PPM")
-VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd")
 PNG_BIT_DEPTH_AT = 24
-
-# check_size holds our own limit, and a bad file is reported once, as skipped.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)
-
-
-def looks_like_image(path: Path) -> bool:
-    """For files whose name says nothing, as scanners and downloads leave them."""
-    if not path.is_file():
-        return False
-    try:
-        with path.open("rb") as file:
-            start = file.read(MAGIC_END)
-    except OSError:
-        return not path.suffix  # it may be an image, so have it reported
-    return is_dicom(start) or (not path.suffix and start.startswith((b"\xff\xd8", b"\x89PNG")))
-
-
-def read_image_bytes(path: Path) -> bytes:
-    if path.name.lower().endswith(VOLUME_SUFFIXES):
-        raise UnreadableImageError("unsupported: a volume; save the slices as 2-D images")
-    try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):  # reading a pipe would never end
-            raise UnreadableImageError("unreadable: not a regular file")
-        if status.st_size > MAX_IMAGE_BYTES:
-            raise UnreadableImageError(f"too large: past the limit of {MAX_IMAGE_BYTES:,} bytes")
-        data = path.read_bytes()
-    except OSError as error:
-        raise UnreadableImageError(f"unreadable: {error.strerror}") from None
-    if not data:
-        raise UnreadableImageError("unreadable: the file is empty")
-    return data
 
 
 def decode(data: bytes, rules: PixelRules) -> Image.Image:
+    """Grey stays grey, since it resizes to the same pixels in a third of the time."""
+    if is_own_figure(data):
+        raise UnreadableImageError("left out: featcache drew this picture")
     try:
         if is_dicom(data):
             return decode_dicom(data, rules)
@@ -89,7 +56,7 @@ def _decode_picture(data: bytes, rules: PixelRules) -> Image.Image:
     if opened.has_transparency_data:
         background = Image.new("RGBA", opened.size, rules.background)
         return Image.alpha_composite(background, opened.convert("RGBA")).convert("RGB")
-    return opened if opened.mode == "RGB" else opened.convert("RGB")
+    return opened if opened.mode in ("L", "RGB") else opened.convert("RGB")
 
 
 def _deep_bands(image: Image.Image, data: bytes) -> np.ndarray | None:

@@ -9,18 +9,11 @@ from PIL import Image
 
 from featcache.errors import UnreadableImageError
 from featcache.pixels.levels import bands_to_rgb, check_size, not_one_image, stretch
-from featcache.pixels.rules import PixelRules
+from featcache.rules import PixelRules
+from featcache.sources.groups import PATIENT_CODE, comparable
 
 if TYPE_CHECKING:
     from pydicom import Dataset
-
-MAGIC_END = 132
-
-
-def is_dicom(data: bytes) -> bool:
-    # Old files have no preamble, and open with an element of group 2 or 8.
-    bare = data[:2] in (b"\x02\x00", b"\x08\x00") and data[3:4] == b"\x00"
-    return data[128:MAGIC_END] == b"DICM" or bare
 
 
 def patient_code(data: bytes) -> str:
@@ -32,7 +25,9 @@ def patient_code(data: bytes) -> str:
         patient = str(header.get("PatientID") or "").strip()
     except Exception:  # decoding meets the same fault, and reports it
         return ""
-    return f"patient-{hashlib.sha256(patient.encode()).hexdigest()[:16]}" if patient else ""
+    if not comparable(patient):
+        return ""
+    return PATIENT_CODE + hashlib.sha256(patient.encode()).hexdigest()[:16]
 
 
 def decode_dicom(data: bytes, rules: PixelRules) -> Image.Image:

@@ -1,4 +1,4 @@
-"""Fits a picture to the model's input size: as open_clip does, or as a seeded random view."""
+"""Fits a picture to the encoder's input size: as open_clip does, or as a seeded random view."""
 
 import hashlib
 import math
@@ -6,7 +6,8 @@ import struct
 
 from PIL import Image, ImageOps
 
-from featcache.pixels.rules import Preprocessing, ViewRecipe
+from featcache.pixels.resample import resized
+from featcache.rules import Preprocessing, ViewRecipe
 
 WIDEST_ASPECT = 4 / 3
 CROP_ATTEMPTS = 10
@@ -14,19 +15,18 @@ CROP_ATTEMPTS = 10
 
 def clean_view(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     height, width = preprocessing.size
-    resample = Image.Resampling[preprocessing.interpolation.upper()]
+    kernel = preprocessing.interpolation
     if preprocessing.resize == "squash":
-        return image.resize((width, height), resample)
+        return resized(image, (width, height), None, kernel)
     ratios = (image.width / width, image.height / height)
     if preprocessing.resize == "pad":
         wide, high = (max(1, round(side / max(ratios))) for side in image.size)
         canvas = Image.new("RGB", (width, height), (preprocessing.fill,) * 3)
         corner = ((width - wide) // 2, (height - high) // 2)
-        canvas.paste(image.resize((wide, high), resample), corner)
+        canvas.paste(resized(image, (wide, high), None, kernel), corner)
         return canvas
-    if (
-        width == height
-    ):  # torchvision's Resize rounds down; open_clip's own, for oblongs, to nearest
+    # torchvision's Resize rounds down; open_clip's own, for oblongs, to nearest.
+    if width == height:
         wide, high = (int(width * side / min(image.size)) for side in image.size)
     else:
         wide, high = (round(side / min(ratios)) for side in image.size)
@@ -35,7 +35,7 @@ def clean_view(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     across, down = image.width / wide, image.height / high
     right, bottom = (left + width) * across, (top + height) * down
     box = (left * across, top * down, min(right, image.width), min(bottom, image.height))
-    return image.resize((width, height), resample, box)
+    return resized(image, (width, height), box, kernel)
 
 
 def random_view(
@@ -43,7 +43,7 @@ def random_view(
 ) -> Image.Image:
     """The same crop for the same image, seed and number, on every machine and in any order."""
     height, width = preprocessing.size
-    resample = Image.Resampling[preprocessing.interpolation.upper()]
+    kernel = preprocessing.interpolation
     for attempt in range(CROP_ATTEMPTS):
         area, aspect, across, down, flip = _uniforms(f"{recipe.seed}:{sha256}:{number}:{attempt}")
         pixels = image.width * image.height * (recipe.area[0] * (1 - area) + recipe.area[1] * area)
@@ -55,7 +55,7 @@ def random_view(
         wide = min(image.width, round(image.height * WIDEST_ASPECT))
         high = min(image.height, round(image.width * WIDEST_ASPECT))
     left, top = int(across * (image.width - wide + 1)), int(down * (image.height - high + 1))
-    view = image.crop((left, top, left + wide, top + high)).resize((width, height), resample)
+    view = resized(image.crop((left, top, left + wide, top + high)), (width, height), None, kernel)
     return ImageOps.mirror(view) if recipe.flip and flip < 0.5 else view
 
 

@@ -1,11 +1,11 @@
-"""Arrays of any depth and any number of bands, to 8-bit RGB."""
+"""Arrays of any depth and any number of bands, to 8-bit grey or RGB."""
 
 import numpy as np
 from PIL import Image
 
 from featcache.errors import FeatcacheError, UnreadableImageError
 from featcache.limits import MAX_PIXELS
-from featcache.pixels.rules import PixelRules
+from featcache.rules import PixelRules
 
 
 class RulesNeededError(FeatcacheError):
@@ -42,9 +42,9 @@ def bands_to_rgb(values: np.ndarray, rules: PixelRules, *, invert: bool = False)
     values = np.atleast_3d(values)
     count, deep = values.shape[2], values.dtype != np.uint8
     if count > 1:
-        needed = [] if rules.bands or count == 3 else ["--bands (such as 4,3,2)"]
+        needed = [] if rules.bands or count == 3 else ["`bands` (such as 4,3,2)"]
         if deep and not rules.range and len(rules.bands or "rgb") == 3:
-            needed.append("--range (such as 0,2750)")
+            needed.append("`range` (such as 0,2750)")
         if needed:
             raise RulesNeededError(
                 f"it has {count} bands of {values.dtype.name}. Say how to show them, with "
@@ -52,9 +52,9 @@ def bands_to_rgb(values: np.ndarray, rules: PixelRules, *, invert: bool = False)
             )
         if rules.bands:
             if max(rules.bands) > count:
-                raise RulesNeededError(f"it has {count} bands, and --bands asks for {rules.bands}")
+                raise RulesNeededError(f"it has {count} bands, and `bands` asks for {rules.bands}")
             values = values[..., [band - 1 for band in rules.bands]]
     levels = stretch(values, rules.range) if deep else values
     if invert:
         levels = 255 - levels
-    return Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels).convert("RGB")
+    return Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)

@@ -8,7 +8,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from featcache.pixels.levels import bands_to_rgb, check_size, not_one_image
-from featcache.pixels.rules import PixelRules
+from featcache.rules import PixelRules
 
 ORIENTATION = 274
 

@@ -1,26 +1,27 @@
-"""The `prompts` command."""
+"""`add_prompts`: new prompt sets for a cache, with no images at hand."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from featcache.devices import pick_device
-from featcache.encoder.model import load_recorded_model
+from featcache.encoder.loading import load_text_tower
 from featcache.errors import FeatcacheError
-from featcache.limits import require_within
+from featcache.limits import listed, require_within
+from featcache.outputs import check_outputs
 from featcache.prompts.embed import count_cuts, embed_sets
 from featcache.prompts.files import read_prompt_argument, read_prompt_file
 from featcache.prompts.llm.backends import open_backend
 from featcache.prompts.llm.bootstrap import bootstrap
 from featcache.prompts.llm.questions import DESCRIPTION_QUESTIONS, confusable_pairs
 from featcache.prompts.sets import prompt_sets
-from featcache.sharing.rewrite import rewrite
-from featcache.store.atomic import require_folder
 from featcache.store.cache import Cache
 from featcache.store.container import stamp_of
+from featcache.store.rewrite import rewrite
 
 
 def add_prompts(
-    cache: str | Path,
+    cache: str | os.PathLike[str],
     prompts: Sequence[str | Path] | str | Path = (),
     *,
     llm: str | None = None,
@@ -34,25 +35,37 @@ def add_prompts(
 ) -> dict[str, int]:
     """Add or replace a cache's prompt sets, from files or a language model (docs/prompts.md).
 
-    Returns how many sentences each set has afterwards.
+    Args:
+        cache: The cache to rewrite.
+        prompts: Prompt files, each `FILE` or `SET=FILE`.
+        llm: The address of an OpenAI-compatible server, or a transformers model to run here.
+        llm_model: The language model's name on that server.
+        save: The TOML file that keeps the answers. By default it is beside the cache.
+        confusers: How many confusable classes to ask about, for each class.
+        descriptions: How many descriptions to ask for, for each class.
+        timeout: Seconds to wait for one answer.
+        model: Where the cache's encoder is, if not where the cache says.
+        device: As for `extract`.
+
+    Returns:
+        How many sentences each set has afterwards.
     """
-    arguments = [prompts] if isinstance(prompts, str | Path) else prompts
+    arguments = listed(prompts)
     require_within(0, len(DESCRIPTION_QUESTIONS), descriptions=descriptions)
     require_within(0, None, confusers=confusers, timeout=timeout)
     if not arguments and not (llm and (confusers or descriptions)):
-        raise FeatcacheError("There is nothing to add. Give --prompts FILE, or --llm URL_OR_MODEL.")
+        raise FeatcacheError("There is nothing to add. Give `prompts` or `llm`.")
     path, on = Path(cache), pick_device(device)
     answers = Path(save) if save else path.with_suffix(".prompts.toml")
     if answers.suffix.lower() != ".toml":
-        raise FeatcacheError(f"--save {answers}: the name must end in .toml.")
+        raise FeatcacheError(f"`save={answers}`: the name must end in .toml.")
     with Cache(path) as opened:
         header, classes = opened.header, opened.header.dataset.classes
         if not classes:
             raise FeatcacheError(f"{path} has no classes to write prompts for.")
-        target = path.resolve()  # through a link, so that the cache itself is replaced
-        require_folder(target.parent)
+        check_outputs({"cache": path, "prompts": answers if llm else None}, [])
         sets = prompt_sets(map(read_prompt_argument, arguments), classes, "user")
-        tower = load_recorded_model(header.encoder, path, model, on).text
+        tower = load_text_tower(header.encoder, path, model, on)
         embedded = opened.all_prompts()
         sets = count_cuts(sets, classes, tower)
         embedded |= embed_sets(sets, tower, opened)
@@ -69,6 +82,6 @@ def add_prompts(
             sets |= written
         infos = header.prompts | {name: found.info for name, found in sets.items()}
         header = header.model_copy(update={"prompts": infos})
-        unchanged = lambda: stamp_of(target) == opened.stamp  # noqa: E731
-        rewrite(opened, target, header, opened.images, opened.skipped, embedded, unchanged)
+        unchanged = lambda: stamp_of(path) == opened.stamp  # noqa: E731
+        rewrite(opened, path, header, opened.images, opened.skipped, embedded, unchanged)
     return {name: len(found.sentence) for name, found in embedded.items()}

@@ -10,22 +10,26 @@ from featcache.prompts.files import (
     read_prompt_file,
 )
 from featcache.prompts.sets import DEFAULT_PROMPTS, PromptSets, prompt_sets, stored_sets
+from featcache.records import ClassName
 from featcache.sources.source import Source
 from featcache.store.cache import Cache
 
 
 def choose_prompts(
-    source: Source, arguments: Sequence[str | Path], earlier: Cache | None
+    source: Source,
+    classes: Sequence[ClassName],
+    arguments: Sequence[str | Path],
+    earlier: Cache | None,
 ) -> PromptSets:
     """For each set: the files given, else what the user stored earlier, the manifest, the default."""
-    classes = source.classes
     given = [read_prompt_argument(argument) for argument in arguments]
     if not classes:
         return {}
     sets = prompt_sets(given, classes, "user")
     if earlier:
         stored = earlier.header.prompts
-        kept = [name for name in stored if name not in sets and stored[name].origin == "user"]
+        origins = ["user"] if source.manifest else ["user", "manifest"]
+        kept = [name for name in stored if name not in sets and stored[name].origin in origins]
         sets |= stored_sets(earlier, classes, kept)
     sets |= prompt_sets(_unless_in(sets, _manifest_files(source)), classes, "manifest")
     return sets | prompt_sets(_unless_in(sets, [DEFAULT_PROMPTS]), classes, "default")

@@ -1,16 +1,18 @@
-"""Checks prompt sets against the model's context, and embeds them."""
+"""Checks prompt sets against the encoder's context, and embeds them."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from featcache.console import say
 from featcache.errors import FeatcacheError
 from featcache.prompts.sets import PromptSets
+from featcache.records import ClassName, PromptSetName
 from featcache.store.cache import Cache, EmbeddedPrompts
-from featcache.store.header import ClassName, PromptSetName
+
+log = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from featcache.encoder.text import TextTower
@@ -26,11 +28,13 @@ def count_cuts(sets: PromptSets, classes: Sequence[ClassName], tower: "TextTower
             start = text.lower().find(wording.lower())
             if start >= 0 and not tower.fits(text[: start + len(wording)]):
                 raise FeatcacheError(
-                    f"The model reads {tower.context_length} tokens, which would cut {wording!r} "
+                    f"The encoder reads {tower.context_length} tokens, which would cut {wording!r} "
                     f"from a sentence of the {name}: {text[:60]!r}... Shorten it."
                 )
         if long:
-            say(f"Cut {len(long)} of the {name} to the model's {tower.context_length} tokens.")
+            log.warning(
+                f"Cut {len(long)} of the {name} to the encoder's {tower.context_length} tokens."
+            )
         counted[name] = replace(found, info=found.info.model_copy(update={"cut": len(long)}))
     return counted
 

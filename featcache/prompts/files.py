@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from featcache.errors import FeatcacheError
 from featcache.limits import MAX_PROMPT_FILE_BYTES, refuse_past
-from featcache.store.header import PROMPT_SETS, PromptSetName
+from featcache.records import PROMPT_SETS, PromptSetName
 from featcache.textfiles import read_json, read_text, read_toml, validated
 
 
@@ -54,7 +54,7 @@ def read_prompt_argument(argument: str | Path) -> NamedPromptFile:
         return read_prompt_file(Path(argument))
     chosen = next((name for name in PROMPT_SETS if name == typed.strip().lower()), None)
     if chosen is None:
-        raise FeatcacheError(f"--prompts {argument}: the set is one of {', '.join(PROMPT_SETS)}.")
+        raise FeatcacheError(f"`prompts={argument}`: the set is one of {', '.join(PROMPT_SETS)}.")
     return read_prompt_file(Path(rest).expanduser(), chosen)
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from featcache.errors import FeatcacheError, name_some
 from featcache.limits import MAX_SENTENCE_CHARACTERS, MAX_SENTENCES, refuse_past
 from featcache.prompts.files import NamedPromptFile, PerClass, PerPair, PromptFile
+from featcache.records import ClassName, PromptInfo, PromptOrigin, PromptSetName
 from featcache.sources.listing import folded
 from featcache.store.cache import NO_CONFUSER, Cache
-from featcache.store.header import ClassName, PromptInfo, PromptOrigin, PromptSetName
 
 DEFAULT_PROMPTS = NamedPromptFile(
     PromptFile(templates=["a photo of a {}."], negative=["a photo without a {}."]), "the defaults"
@@ -55,7 +55,7 @@ def stored_sets(
     sets: PromptSets = {}
     for name in names:
         info, stored = cache.header.prompts[name], cache.prompts(name)
-        where = f"the {name} stored in {cache.path} (replace them with --prompts {name}=FILE)"
+        where = f"the {name} stored in {cache.path} (replace them with `prompts={name}=FILE`)"
         if info.templates:
             sentences = _fill(info.templates, classes, where)
         else:

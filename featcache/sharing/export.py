@@ -1,24 +1,29 @@
-"""The `export` command: a copy that names no person and no machine."""
+"""`export`: a copy that names no person and no machine."""
 
+import logging
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from featcache.catalogue.table import ImageTable, Skipped
-from featcache.console import say
+from featcache.atomic import write_text
+from featcache.catalogue.table import Skipped
 from featcache.errors import FeatcacheError, name_some
-from featcache.sharing.rewrite import rewrite
-from featcache.sources.manifests import shipped_manifests
-from featcache.sources.tables import csv_text
-from featcache.store.atomic import refuse_to_replace_input, write_text
+from featcache.outputs import check_outputs
+from featcache.records import EMBEDDING, CacheHeader, ViewInfo, block_number
+from featcache.sharing.groups import coded_groups
+from featcache.sources.manifests import is_public
 from featcache.store.cache import Cache
-from featcache.store.header import EMBEDDING, CacheHeader, ViewInfo, block_number
+from featcache.store.rewrite import rewrite
+from featcache.textfiles import csv_text
+
+log = logging.getLogger(__name__)
 
 
 def export(
-    cache: str | Path,
+    cache: str | os.PathLike[str],
     output: str | Path,
     *,
     layers: Sequence[int] | None = None,
@@ -29,70 +34,71 @@ def export(
 ) -> Path:
     """Copy a cache with its paths and groups replaced by codes.
 
-    `layers` are the numbers of the blocks to keep: None for all, empty for the embedding alone.
-    `key` is a CSV to write for yourself, which maps the codes back.
+    Args:
+        cache: The cache to copy.
+        output: The copy to write.
+        layers: The numbers of the blocks to keep: None for all, empty for the embedding alone.
+        views: Whether to keep the views.
+        name: The data set's name in the copy. By default it is the output's.
+        key: A CSV to write for yourself, which maps the codes back.
+        overwrite: Replace an earlier export or key of that name.
     """
     target = Path(output)
+    check_outputs({"cache": target, "key": key}, [cache], overwrite=overwrite)
     for path in [target, Path(key)] if key else [target]:
-        refuse_to_replace_input(path, Path(cache))
         if path.exists() and not overwrite:
-            raise FeatcacheError(f"{path} exists. Choose another name, or pass --overwrite.")
+            raise FeatcacheError(f"{path} exists. Choose another name, or pass `overwrite`.")
     with Cache(cache) as opened:
-        original, coded = opened.images, _coded(opened.images)
+        original = opened.images
+        groups, group_key = coded_groups(opened, original)
+        codes = np.array([f"image-{n:07d}" for n in range(1, len(original) + 1)], object)
+        coded = replace(original, path=codes, group=groups)
         skipped = [
             Skipped(f"skipped-{number}", file.reason.partition(":")[0])
             for number, file in enumerate(opened.skipped, 1)
         ]
-        header = _shared_header(opened, layers, views, name or target.stem, named=bool(name))
+        own_name = opened.header.dataset.name
+        default_name = own_name if is_public(own_name) else target.stem
+        header = _shared_header(opened, layers, views, name or default_name, group_key)
         rewrite(opened, target, header, coded, skipped, opened.all_prompts())
     if key:
         rows = zip(coded.path, original.path, coded.group, original.group, strict=True)
-        write_text(Path(key), csv_text([("code", "path", "group_code", "group"), *rows]))
-    say(
+        write_text(
+            Path(key), csv_text([("code", "path", "group_code", "group"), *rows]), private=True
+        )
+    log.info(
         f"{target} keeps the class labels, the prompts, each file's SHA-256 and the name "
         f"{header.dataset.name!r}. Embeddings of patients' images are still patient data."
     )
     return target
 
 
-def _coded(images: ImageTable) -> ImageTable:
-    # A group's code comes from its images, so that two exports never share one by accident.
-    members: dict[str, list[str]] = {}
-    for group, sha256 in sorted(
-        zip(images.group, images.sha256, strict=True), key=lambda pair: pair[1]
-    ):
-        members.setdefault(group, []).append(sha256)
-    in_order = sorted(filter(None, members), key=members.__getitem__)
-    codes = {"": ""} | {
-        group: f"group-{members[group][0][:12]}-{n}" for n, group in enumerate(in_order, 1)
-    }
-    return replace(
-        images,
-        path=np.array([f"image-{n:07d}" for n in range(1, len(images) + 1)], dtype=object),
-        group=np.array([codes[group] for group in images.group], dtype=object),
-    )
-
-
 def _shared_header(
-    cache: Cache, layers: Sequence[int] | None, views: bool, name: str, named: bool
+    cache: Cache, layers: Sequence[int] | None, views: bool, name: str, group_key: str
 ) -> CacheHeader:
     header = cache.header
-    blocks = {tap: block_number(tap) for tap in cache.taps if tap != EMBEDDING}
-    if unknown := set(layers or ()) - set(blocks.values()):
+    blocks = {block_number(layer) for layer in cache.taps if not layer.endswith(EMBEDDING)}
+    if unknown := set(layers or ()) - blocks:
         raise FeatcacheError(
-            f"{cache.path} has no block {name_some(sorted(unknown))}. `info` lists them."
+            f"{cache.path} has no block {name_some(sorted(unknown))}. `info()` lists them."
         )
-    taps = {
-        t: w
-        for t, w in cache.taps.items()
-        if t == EMBEDDING or layers is None or blocks[t] in layers
-    }
-    # Folders and checkpoints are often named after their owner; a public data set is not.
-    public = header.dataset.name in shipped_manifests() and not named
-    model = "(name withheld)" if header.encoder.local else header.encoder.name
+
+    def is_kept(layer: str) -> bool:
+        return layers is None or layer == EMBEDDING or block_number(layer) in layers
+
+    encoders = [
+        encoder.to_share().model_copy(
+            update={
+                "taps": {layer: width for layer, width in encoder.taps.items() if is_kept(layer)}
+            }
+        )
+        for encoder in header.encoders
+    ]
+    changes = {"name": name, "source": None, "group_key": group_key}
     return CacheHeader(
-        dataset=header.dataset.model_copy(update={} if public else {"name": name}),
-        encoder=header.encoder.model_copy(update={"taps": taps, "name": model}),
+        dataset=header.dataset.model_copy(update=changes),
+        encoder=encoders[0],
+        more_encoders=encoders[1:],
         views=header.views if views else ViewInfo(),
         prompts={
             set_name: info.model_copy(update={"written_by": _without_author(info.written_by)})

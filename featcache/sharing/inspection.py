@@ -1,16 +1,20 @@
-"""The `info` and `verify` commands."""
+"""`info` and `verify`."""
 
-from pathlib import Path
+import os
 from typing import Any
 
 from featcache.catalogue.census import take_census
-from featcache.console import progress
+from featcache.reporting import progress
 from featcache.store.cache import Cache
 from featcache.store.container import Container
 
 
-def info(cache: str | Path) -> dict[str, Any]:
-    """What a cache holds, as plain values. It reads no features."""
+def info(cache: str | os.PathLike[str]) -> dict[str, Any]:
+    """What a cache holds, as plain values. It reads no features.
+
+    Args:
+        cache: A cache or its path.
+    """
     with Cache(cache) as opened:
         header = opened.header
         census = take_census(opened.images, header.dataset.classes, opened.skipped)
@@ -28,8 +32,12 @@ def info(cache: str | Path) -> dict[str, Any]:
         }
 
 
-def verify(path: str | Path) -> int:
-    """Check every row of a cache or a fitted model. Returns how many there are, or raises."""
+def verify(path: str | os.PathLike[str]) -> int:
+    """Check every row of a cache or a fitted model. Returns how many there are, or raises.
+
+    Args:
+        path: The file to check against its checksums.
+    """
     with Container(path, None) as file:
         total = sum(file.shape(name)[0] for name in file.array_names)
         with progress("Verifying", total, "rows") as advance:

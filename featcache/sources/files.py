@@ -9,8 +9,9 @@ from pathlib import Path
 
 from featcache.errors import FeatcacheError
 from featcache.limits import MAX_IMAGES, refuse_past
-from featcache.pixels.decode import VOLUME_SUFFIXES, looks_like_image
 
+VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd")
+DICOM_MAGIC_END = 132
 # Formats that we cannot decode are listed too, so that they are reported and not passed over.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".avif"),
@@ -21,6 +22,7 @@ CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "di
 IMAGE_FOLDERS = {"images", "image", "imgs", "img"}
 MASK_FOLDER = re.compile(r"(.*[ _-])?masks?")
 MASK_STEM = re.compile(r"(.+?)[ _.-]mask([ _-]?\d+)?")
+REPORT_FIGURE = re.compile(r"featcache-\d+-.*\.png")
 
 
 def find_images(root: Path) -> list[str]:
@@ -30,6 +32,24 @@ def find_images(root: Path) -> list[str]:
         paths.append(path)
         refuse_past(MAX_IMAGES, len(paths), "images", root)
     return sorted(paths)
+
+
+def is_dicom(data: bytes) -> bool:
+    # Old files have no preamble, and open with an element of group 2 or 8.
+    bare = data[:2] in (b"\x02\x00", b"\x08\x00") and data[3:4] == b"\x00"
+    return data[128:DICOM_MAGIC_END] == b"DICM" or bare
+
+
+def looks_like_image(path: Path) -> bool:
+    """For files whose name says nothing, as scanners and downloads leave them."""
+    if not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            start = file.read(DICOM_MAGIC_END)
+    except OSError:
+        return not path.suffix  # it may be an image, so have it reported
+    return is_dicom(start) or (not path.suffix and start.startswith((b"\xff\xd8", b"\x89PNG")))
 
 
 def excluded(path: str, globs: Sequence[str]) -> bool:
@@ -75,7 +95,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[tuple[int, int]]) -> Itera
         raise FeatcacheError(f"Cannot list {folder}: {error.strerror}.") from None
     for child in children:
         name = child.name.casefold()
-        if name.startswith(".") or name in CLUTTER:
+        if name.startswith(".") or name in CLUTTER or REPORT_FIGURE.fullmatch(name):
             continue
         if os.path.isdir(child) if child.is_symlink() else child.is_dir():
             yield from _walk(Path(child), f"{prefix}{child.name}/", above | {identity})

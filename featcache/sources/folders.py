@@ -3,52 +3,77 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from featcache.errors import FeatcacheError, name_some
-from featcache.sources.files import IMAGE_FOLDERS, excluded, find_images, masks_among
+from featcache.records import GroupSource, SourceOptions
+from featcache.sources.files import IMAGE_FOLDERS, MASK_FOLDER, excluded, find_images, masks_among
+from featcache.sources.groups import NAMED_UNIT, folder_groups
 from featcache.sources.listing import Entry, Listing, split_named
 
 
-@dataclass(frozen=True)
-class Selection:
-    """Which of a source's files to leave out."""
+class _Meaning(NamedTuple):
+    """Of a folder of images. `below_class` are the names between its class's folder and it."""
 
-    exclude: Sequence[str] = ()
-    keep_masks: bool = False
+    label: str = ""
+    split: str = ""
+    below_class: Sequence[str] = ()
 
-    def filter_listed(self, listing: Listing) -> None:
-        kept = [entry for entry in listing.entries if not excluded(entry.path, self.exclude)]
-        if dropped := len(listing.entries) - len(kept):
-            listing.notes.append(f"Left out {dropped} files that match {name_some(self.exclude)}.")
-        listing.entries = kept
+
+def leave_out(listing: Listing, globs: Sequence[str]) -> None:
+    kept = [entry for entry in listing.entries if not excluded(entry.path, globs)]
+    if dropped := len(listing.entries) - len(kept):
+        listing.notes.append(f"Left out {dropped} files that match {name_some(globs)}.")
+    listing.entries = kept
 
 
 def list_unlabelled(
-    root: Path, selection: Selection, to_keep_masks: str = "--keep-masks"
+    root: Path, options: SourceOptions, to_keep_masks: str = "`keep_masks`"
 ) -> Listing:
     paths = find_images(root)
-    masks = set() if selection.keep_masks else masks_among(paths)
+    masks = set() if options.keep_masks else masks_among(paths)
     listing = Listing(root, [Entry(path) for path in paths if path not in masks])
     if masks:
         listing.notes.append(f"Left out {len(masks)} masks ({to_keep_masks} keeps them).")
-    selection.filter_listed(listing)
+    leave_out(listing, options.exclude)
     return listing
 
 
-def list_folder(root: Path, selection: Selection) -> Listing:
-    listing = list_unlabelled(root, selection)
-    listing.entries = label_by_folder([entry.path for entry in listing.entries], root)
+def list_folder(root: Path, options: SourceOptions) -> Listing:
+    listing = list_unlabelled(root, options)
+    paths = [entry.path for entry in listing.entries]
+    listing.entries = _label_by_folder(paths, root, options.groups)
+    if groups := sorted({entry.group for entry in listing.entries} - {""}):
+        listing.notes.append(
+            f"Taking the folders inside the classes ({name_some(groups, 3)}) as groups, which stay "
+            "on one side of a split. `groups=none` turns that off."
+        )
     return listing
 
 
-def label_by_folder(paths: list[str], root: Path) -> list[Entry]:
+def _label_by_folder(paths: list[str], root: Path, groups: GroupSource) -> list[Entry]:
     """CLASS/..., SPLIT/CLASS/... or CLASS/SPLIT/..., under any folders that hold everything."""
-    folders = {path.rpartition("/")[0] for path in paths}
-    chains = _without_wrappers(_telling_names(folders))
-    meaning = _labels_and_splits(chains, root)
-    return [Entry(path, *meaning[path.rpartition("/")[0]]) for path in paths]
+    folders = [path.rpartition("/")[0] for path in paths]
+    meanings = _meanings(_without_wrappers(_telling_names(set(folders))), root)
+    below_class = {
+        folder: (found.label, _without_kinds(found.below_class))
+        for folder, found in meanings.items()
+    }
+    group_of = {} if groups == "none" else folder_groups(below_class, groups == "folders", root)
+    return [
+        Entry(path, meanings[folder].label, meanings[folder].split, group_of.get(folder, ""))
+        for path, folder in zip(paths, folders, strict=True)
+    ]
+
+
+def _without_kinds(names: Sequence[str]) -> list[str]:
+    """`images` and `masks` name no patient."""
+    return [
+        n
+        for n in names
+        if n.casefold() not in IMAGE_FOLDERS and not MASK_FOLDER.fullmatch(n.casefold())
+    ]
 
 
 def _telling_names(folders: set[str]) -> dict[str, list[str]]:
@@ -77,35 +102,39 @@ def _without_wrappers(chains: dict[str, list[str]]) -> dict[str, list[str]]:
     return chains
 
 
-def _labels_and_splits(chains: dict[str, list[str]], root: Path) -> dict[str, tuple[str, str]]:
+def _meanings(chains: dict[str, list[str]], root: Path) -> dict[str, _Meaning]:
     tops = {chain[0] for chain in chains.values() if chain}
     splits = {name for name in tops if split_named(name)}
     if splits and splits != tops:
         raise FeatcacheError(
             f"{root} holds splits ({name_some(sorted(splits))}) beside other folders of images "
-            f"({name_some(sorted(tops - splits))}). Leave those out with --exclude, or list the "
+            f"({name_some(sorted(tops - splits))}). Leave those out with `exclude`, or list the "
             "images in a CSV."
         )
     if not splits:
         return {folder: _class_first(chain, root) for folder, chain in chains.items()}
-    meaning = {folder: ("", "") for folder, chain in chains.items() if not chain}
+    meaning = {folder: _Meaning() for folder, chain in chains.items() if not chain}
     for split in splits:
         inside = {folder: chain[1:] for folder, chain in chains.items() if chain[:1] == [split]}
         # Archives often unpack as train/train/CLASS.
         for folder, chain in inside.items():
             names = [name for name in chain if name != split]
-            meaning[folder] = (_label(names[0]) if names else "", split_named(split) or "")
+            label = _label(names[0]) if names else ""
+            meaning[folder] = _Meaning(label, split_named(split) or "", names[1:])
     return meaning
 
 
-def _class_first(chain: list[str], root: Path) -> tuple[str, str]:
+def _class_first(chain: list[str], root: Path) -> _Meaning:
     splits = [split for name in chain[1:] if (split := split_named(name))]
-    if splits and (len(chain) > 2 or not split_named(chain[1])):
+    # CLASS/SPLIT/patient7 is plain, but SITE/SPLIT/CLASS has the same shape.
+    if splits and not (split_named(chain[1]) and all(map(NAMED_UNIT.fullmatch, chain[2:3]))):
         raise FeatcacheError(
             f"{root / '/'.join(chain)}: cannot tell which of these folders is the class. Extract "
             "the folder that holds the splits, or list the images in a CSV."
         )
-    return (_label(chain[0]) if chain else "", splits[0] if splits else "")
+    if not chain:
+        return _Meaning()
+    return _Meaning(_label(chain[0]), splits[0] if splits else "", chain[2 if splits else 1 :])
 
 
 def _label(folder: str) -> str:

@@ -4,12 +4,12 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from featcache.errors import FeatcacheError, name_some
+from featcache.records import SourceOptions
 from featcache.sources.coop import list_split_file
-from featcache.sources.folders import Selection, label_by_folder, list_folder, list_unlabelled
+from featcache.sources.folders import leave_out, list_folder, list_unlabelled
 from featcache.sources.listing import Entry, Listing, clean_path, folded, split_named
 from featcache.sources.manifests import (
     CoopLayout,
@@ -24,14 +24,18 @@ from featcache.sources.tables import Table
 from featcache.textfiles import read_text
 
 
-def list_manifest(manifest: Manifest, name: str, root: Path, selection: Selection) -> Listing:
+def list_manifest(manifest: Manifest, name: str, root: Path, options: SourceOptions) -> Listing:
     layout = _fitting_layout(manifest, name, root)
-    selection = replace(selection, exclude=[*manifest.exclude, *selection.exclude])
-    listing = _list_layout(layout, root, selection)
+    changes: dict[str, object] = {"exclude": [*manifest.exclude, *options.exclude]}
+    if manifest.group_pattern or manifest.groups:
+        changes["groups"] = manifest.groups or "none"
+    options = options.model_copy(update=changes)
+    listing = _list_layout(layout, root, options)
+    _check_names(manifest, listing, name)
     wording, rename = manifest.wording, manifest.rename
     listing.templates = manifest.templates
     if manifest.class_list:
-        from featcache.encoder.vocabulary import imagenet
+        from featcache.sources.imagenet import imagenet
 
         wording, rename, templates = imagenet()
         listing.templates = manifest.templates or templates
@@ -55,32 +59,49 @@ def list_manifest(manifest: Manifest, name: str, root: Path, selection: Selectio
     return listing
 
 
+def _check_names(manifest: Manifest, listing: Listing, name: str) -> None:
+    """A user's manifest that names a label which no image has, has most likely misspelt it."""
+    if manifest.paper:  # a shipped one also serves copies that hold only some classes
+        return
+    found = set(map(folded, listing.labels))
+    renamed = set(map(folded, manifest.rename.values()))
+    unknown = [label for label in manifest.wording if folded(label) not in found | renamed]
+    unknown += [
+        old for old, new in manifest.rename.items() if not found & {folded(old), folded(new)}
+    ]
+    if unknown:
+        raise FeatcacheError(
+            f"The manifest {name} names the label {name_some(unknown)}, but the labels are "
+            f"{name_some(listing.labels, 10)}."
+        )
+
+
 def _fitting_layout(manifest: Manifest, name: str, root: Path) -> Layout:
     for layout in manifest.layout:
         if all((root / path).exists() for path in layout.needed_paths):
             return layout
     wanted = "; or ".join(", ".join(layout.needed_paths) for layout in manifest.layout)
     source = f" Source: {manifest.source}" if manifest.source else ""
-    raise FeatcacheError(f"{root} does not hold {name}: expected {wanted}. Check --root.{source}")
+    raise FeatcacheError(f"{root} does not hold {name}: expected {wanted}. Check `root`.{source}")
 
 
-def _list_layout(layout: Layout, root: Path, selection: Selection) -> Listing:
+def _list_layout(layout: Layout, root: Path, options: SourceOptions) -> Listing:
     images = root / layout.images
     match layout:
         case FoldersLayout(splits=splits) if splits:
             listing = Listing(images, [])
             for split, folder in splits.items():
-                part = list_unlabelled(images / folder, selection)
+                part = list_folder(images / folder, options)
                 listing.notes += part.notes
                 listing.entries += [
-                    Entry(clean_path(f"{folder}/{entry.path}"), entry.label, _split(split))
-                    for entry in label_by_folder([e.path for e in part.entries], part.root)
+                    entry._replace(path=clean_path(f"{folder}/{entry.path}"), split=_split(split))
+                    for entry in part.entries
                 ]
             return listing
         case FoldersLayout():
-            return list_folder(images, selection)
+            return list_folder(images, options)
         case PatternLayout():
-            listing = list_unlabelled(images, selection)
+            listing = list_unlabelled(images, options)
             matches = [(e.path, layout.pattern.search(e.path)) for e in listing.entries]
             listing.entries = [_entry(path, m.groupdict(), "all") for path, m in matches if m]
             if missed := [path for path, match in matches if not match]:
@@ -92,7 +113,7 @@ def _list_layout(layout: Layout, root: Path, selection: Selection) -> Listing:
             listing = Listing(images, list(_line_entries(layout, root)))
         case TableLayout():
             listing = Listing(images, _first_per_class(_table_entries(layout, root), layout))
-    selection.filter_listed(listing)
+    leave_out(listing, options.exclude)
     return listing
 
 

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
 from featcache.errors import FeatcacheError
+from featcache.sources.storage import Folder, Storage
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -27,6 +28,11 @@ class Entry(NamedTuple):
 
 @dataclass
 class Listing:
+    """`columns` holds those of label, split and group that the source speaks of, even to say "none".
+
+    `extra_classes` stay classes though no image has their label.
+    """
+
     root: Path
     entries: list[Entry]
     class_order: list[str] = field(default_factory=list)
@@ -34,12 +40,19 @@ class Listing:
     templates: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     split_file_sha256: str = ""
+    columns: set[str] = field(default_factory=set)
+    extra_classes: list[str] = field(default_factory=list)
+    takes_patient_ids: bool = True
+
+    @property
+    def storage(self) -> Storage:
+        return Folder(self.root)
 
     @property
     def labels(self) -> list[str]:
-        """The labels in use: in the source's own order if it has one, else 1, 2, 10, a, B."""
-        used = {entry.label for entry in self.entries} - {""}
-        ordered = [label for label in self.class_order if label in used]
+        """The classes: in the source's own order if it has one, else 1, 2, 10, a, B."""
+        used = {*self.extra_classes, *(entry.label for entry in self.entries)} - {""}
+        ordered = [label for label in dict.fromkeys(self.class_order) if label in used]
         return ordered + sorted(used - set(ordered), key=natural_order)
 
 
@@ -82,7 +95,7 @@ def relative_to_root(entries: list[Entry], root: Path, source: Path) -> tuple[Pa
     if foreign := [e.path for e in entries if is_absolute(e.path) and not os.path.isabs(e.path)]:
         raise FeatcacheError(
             f"{source}: {foreign[0]} is a path of another system. Make the paths relative, and "
-            "give their folder with --root."
+            "give their folder with `root`."
         )
     if not all(path.is_relative_to(root) for path in paths):
         root = Path(os.path.commonpath([path.parent for path in paths]))

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from featcache.errors import FeatcacheError
-from featcache.pixels.rules import PixelRules, Resize
-from featcache.store.header import Setting
+from featcache.records import GroupSource, Setting
+from featcache.rules import PixelRules, Resize
 from featcache.textfiles import read_toml, validated
 
 Split = Literal["train", "val", "test", "all"]
@@ -102,6 +102,7 @@ class Manifest(_Section):
     layout: list[Layout] = Field(min_length=1)
     exclude: list[str] = []
     rename: dict[str, str] = {}
+    groups: GroupSource | None = None
     group_pattern: re.Pattern[str] | None = None
     wording: dict[str, str] = {}
     class_list: Literal["imagenet"] | None = None
@@ -121,12 +122,17 @@ def shipped_manifests() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(str(files("data_manifests"))).glob("*.toml"))}
 
 
+def is_public(name: str) -> bool:
+    """Whether a data set's name may be shared. A folder is often named after its owner."""
+    return name in shipped_manifests()
+
+
 def shipped_manifest(name: str) -> Manifest:
     if name not in (paths := shipped_manifests()):
-        raise FeatcacheError(f"There is no data set {name!r}. `featcache datasets` lists them.")
+        raise FeatcacheError(f"There is no data set {name!r}. `datasets()` lists them.")
     return read_manifest(paths[name])
 
 
 def datasets() -> dict[str, Manifest]:
-    """The data sets that `extract` knows by name."""
+    """The data sets that `extract` knows by name, each with its source, citation and layout."""
     return {name: read_manifest(path) for name, path in shipped_manifests().items()}

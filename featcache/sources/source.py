@@ -2,20 +2,19 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from featcache.console import say
 from featcache.errors import FeatcacheError, name_some
 from featcache.limits import MAX_CLASSES, MAX_IMAGES, MAX_NAME_CHARACTERS, refuse_past
+from featcache.records import ClassName, Columns, SourceOptions
 from featcache.sources.coop import find_image_folder, list_split_file
-from featcache.sources.folders import Selection, list_folder, list_unlabelled
+from featcache.sources.folders import leave_out, list_folder
 from featcache.sources.layouts import list_manifest
-from featcache.sources.listing import Entry, Listing, readable, relative_to_root
+from featcache.sources.listing import Listing, readable, relative_to_root
 from featcache.sources.manifests import Manifest, read_manifest, shipped_manifests
-from featcache.sources.tables import Columns, read_label_table
-from featcache.store.header import ClassName
+from featcache.sources.tables import read_label_table
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
@@ -24,89 +23,71 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 class Source:
     name: str
     listing: Listing
-    classes: list[ClassName]
     manifest: Manifest | None
     path: Path
 
 
 def read_source(
     source: str | Path,
-    root: Path | None,
-    selection: Selection,
-    columns: Columns,
-    wording: Mapping[str, str],
+    root: Path | None = None,
+    options: SourceOptions = SourceOptions(),
+    given_columns: Columns = Columns(),
 ) -> Source:
+    """A table must have the `given_columns`; those in `options` may date from another table."""
     path = _locate(source, root)
     suffix = "" if path.is_dir() else path.suffix.lower()
     name = path.absolute().resolve().name if path.is_dir() else path.stem
     manifest = read_manifest(path) if suffix == ".toml" else None
     if manifest:
-        listing = list_manifest(manifest, name, root or path.parent, selection)
+        listing = list_manifest(manifest, name, root or path.parent, options)
     elif path.is_dir():
-        listing = list_folder(path, selection)
+        listing = list_folder(path, options)
     else:
-        listing = _list_file(path, root, columns)
-        selection.filter_listed(listing)
-    listing.root, listing.entries = relative_to_root(listing.entries, listing.root, path)
-    listing.entries = list(dict.fromkeys(listing.entries))
+        listing = _list_file(path, root, options, given_columns)
+        leave_out(listing, options.exclude)
+    listing.root, entries = relative_to_root(listing.entries, listing.root, path)
+    if options.groups == "none":
+        entries = [entry._replace(group="") for entry in entries]
+        listing.columns.add("group")
+        listing.takes_patient_ids = False
+    listing.entries = list(dict.fromkeys(entries))
+    listing.columns |= {
+        c for c in ("label", "split", "group") if any(getattr(e, c) for e in entries)
+    }
+    listing.extra_classes = options.classes
+    listing.class_order = [*options.classes, *listing.class_order]
     check_listing(listing, path)
-    if unknown := set(wording) - set(listing.labels):
-        raise FeatcacheError(
-            f"--wording names {name_some(sorted(unknown))}, but the labels are "
-            f"{name_some(listing.labels, 10)}."
-        )
-    chosen = listing.wording | dict(wording)
-    check_spelling(listing.labels, path, settled=chosen)
-    classes = [
+    return Source(name, listing, manifest, path)
+
+
+def class_names(listing: Listing, wording: dict[str, str], where: Path) -> list[ClassName]:
+    """Each class with its words in prompts: from `wording`, else the source's, else the label's."""
+    chosen = listing.wording | wording
+    check_spelling(listing.labels, where, settled=chosen)
+    return [
         ClassName(label=label, wording=chosen.get(label) or readable(label))
         for label in listing.labels
     ]
-    return Source(name, listing, classes, manifest, path)
-
-
-def list_for_prediction(inputs: list[Path], root: Path | None) -> Listing:
-    """Folders, image files or tables of paths, with no labels. One folder's paths are relative to it."""
-    listings = []
-    for path in inputs:
-        if not path.exists():
-            raise FeatcacheError(f"{path} does not exist.")
-        if path.is_dir():
-            listings.append(list_unlabelled(path, Selection(), "a CSV of paths"))
-        elif path.suffix.lower() in TABLE_SUFFIXES:
-            listings.append(Listing(root or path.parent, read_label_table(path, Columns()).entries))
-        else:
-            listings.append(Listing(Path(), [Entry(path.as_posix())]))
-        for note in listings[-1].notes:
-            say(note)
-    start = listings[0].root if len(listings) == 1 else Path()
-    paths = [
-        entry.path if len(listings) == 1 else (listing.root / entry.path).as_posix()
-        for listing in listings
-        for entry in listing.entries
-    ]
-    merged = Listing(start, [Entry(path) for path in dict.fromkeys(paths)])
-    check_listing(merged, inputs[0])
-    return merged
 
 
 def _locate(source: str | Path, root: Path | None) -> Path:
     path, shipped = Path(source), shipped_manifests()
     if root and not root.is_dir():
-        raise FeatcacheError(f"--root {root} is not a folder.")
+        raise FeatcacheError(f"`root={root}` is not a folder.")
     if root and str(source).lower() in shipped:
         return shipped[str(source).lower()]
     if not path.exists():
         if str(source).lower() in shipped:
-            raise FeatcacheError(f"Say where your copy of {source} is, with --root DIR.")
+            raise FeatcacheError(f"Say where your copy of {source} is, with `root`.")
         raise FeatcacheError(
-            f"{source} is no folder, no file, and not a name that `featcache datasets` lists."
+            f"{source} is no folder, no file, and not a name that `datasets()` lists."
         )
     if root and path.is_dir() and not path.samefile(root):
-        raise FeatcacheError(f"{source} is a folder of images already: leave out --root.")
+        raise FeatcacheError(f"{source} is a folder of images already: leave out `root`.")
     return path
 
 
-def _list_file(path: Path, root: Path | None, columns: Columns) -> Listing:
+def _list_file(path: Path, root: Path | None, options: SourceOptions, given: Columns) -> Listing:
     if path.suffix.lower() == ".json":
         listing = list_split_file(path, root or path.parent)
         find_image_folder(listing)
@@ -116,17 +97,19 @@ def _list_file(path: Path, root: Path | None, columns: Columns) -> Listing:
             f"{path} is not a folder, a CSV, a CoOp split (.json) or a manifest (.toml). "
             "Save a spreadsheet as CSV."
         )
-    table = read_label_table(path, columns)
+    table = read_label_table(
+        path, given, before=options.columns, find_groups=options.groups != "none"
+    )
     if table.unused and "label" not in table.present:
         raise FeatcacheError(
-            f"{path} has no column 'label'. Name it with --label-column; the other columns are "
+            f"{path} has no column 'label'. Name it with `columns.label`; the other columns are "
             f"{name_some(table.unused, 12)}."
         )
-    listing = Listing(root or path.parent, table.entries)
+    listing = Listing(root or path.parent, table.entries, notes=table.notes, columns=table.present)
     if table.unused and not {"split", "group"} <= table.present:
         listing.notes.append(
             f"Not reading the columns {name_some(table.unused)}. If one holds splits or patients, "
-            "name it with --split-column or --group-column."
+            "name it with `columns.split` or `columns.group`."
         )
     return listing
 
@@ -136,7 +119,7 @@ def check_listing(listing: Listing, source: Path) -> None:
     if not entries:
         raise FeatcacheError(f"{source}: found no images.")
     refuse_past(MAX_IMAGES, len(entries), "images", source)
-    refuse_past(MAX_CLASSES, len({entry.label for entry in entries} - {""}), "classes", source)
+    refuse_past(MAX_CLASSES, len(listing.labels), "classes", source)
     longest = max(len(text) for entry in entries for text in entry)
     refuse_past(MAX_NAME_CHARACTERS, longest, "characters in one name", source)
     if odd := next((e for e in entries if any(c in "".join(e) for c in "\0\n\r")), None):
@@ -144,7 +127,7 @@ def check_listing(listing: Listing, source: Path) -> None:
     check_splits([(entry.path, entry.split) for entry in entries if entry.label], source)
 
 
-def check_splits(labelled: Collection[tuple[str, str]], source: Path) -> None:
+def check_splits(labelled: Collection[tuple[str, str]], source: object) -> None:
     """labelled: (path, split) of each image that has a label."""
     without = [path for path, split in labelled if not split]
     if 0 < len(without) < len(labelled):
@@ -163,5 +146,5 @@ def check_spelling(labels: Iterable[str], source: Path, settled: Collection[str]
         if len(spellings) > 1 and not all(label in settled for label in spellings):
             raise FeatcacheError(
                 f"{source}: the labels {name_some(spellings)} differ only in case or spacing. "
-                "Spell them alike or, if they are different classes, give each a --wording."
+                "Spell them alike or, if they are different classes, give each a `wording`."
             )

@@ -3,29 +3,21 @@
 import csv
 import io
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from featcache.errors import FeatcacheError, name_some
 from featcache.limits import MAX_IMAGES, refuse_past
+from featcache.records import Columns
+from featcache.sources.groups import group_column, may_name_groups
 from featcache.sources.listing import Entry, clean_path, folded, split_named
-from featcache.textfiles import read_text
+from featcache.textfiles import read_text, unguarded
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN_ROWS = 50
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The header's names for the four columns."""
-
-    path: str = "path"
-    label: str = "label"
-    split: str = "split"
-    group: str = "group"
+ROLES = ("path", "label", "split", "group")
 
 
 class Table:
@@ -38,7 +30,7 @@ class Table:
         if not found:
             raise FeatcacheError(
                 f"{path} has no header with a column {key!r}. The columns are "
-                "path,label[,split,group]; name others with --path-column and --label-column."
+                "path,label[,split,group]; name others with `columns.path` and `columns.label`."
             )
         self._separator, self._header_line, self.names = max(found, key=lambda h: len(h[2]))
 
@@ -98,52 +90,66 @@ class LabelTable:
     entries: list[Entry]
     present: set[str]
     unused: list[str]
+    notes: list[str]
 
 
-def read_label_table(path: Path, columns: Columns) -> LabelTable:
-    table = Table(path, columns.path)
-    at = {
-        role: table.column(name) if name == role else table.required(name)
-        for role, name in vars(columns).items()
-    }
-    entries = []
+def read_label_table(
+    path: Path, given: Columns = Columns(), *, before: Columns = Columns(), find_groups: bool = True
+) -> LabelTable:
+    """The `given` columns must be there. Those named `before` are used if they are."""
+    table = Table(path, given.path or before.path or "path")
+    lines, rows = [], []
     for line, cells in table.rows():
-        row = {role: "" if index is None else _text(cells[index]) for role, index in at.items()}
-        if not row["path"]:
-            if row["label"]:
-                raise FeatcacheError(f"{path}, line {line}: a label with no path.")
-            continue
-        split = split_named(row["split"]) if row["split"] else ""
-        if split is None:
-            raise FeatcacheError(
-                f"{path}, line {line}: the split {row['split']!r} is not train, val or test."
-            )
-        label = unicodedata.normalize("NFC", row["label"])
-        entries.append(Entry(clean_path(row["path"]), label, split, row["group"]))
-        refuse_past(MAX_IMAGES, len(entries), "rows", path)
+        lines.append(line)
+        rows.append(cells)
+        refuse_past(MAX_IMAGES, len(rows), "rows", path)
+
+    def cells_of(columns: list[int]) -> list[str]:
+        parts = ([unguarded(row[at]) for at in columns] for row in rows)
+        return ["+".join(part) if all(part) else "" for part in parts]
+
+    chosen = {
+        role: _columns(table, role, getattr(given, role), getattr(before, role)) for role in ROLES
+    }
+    notes = []
+    if find_groups and not chosen["group"]:
+        taken = {at for columns in chosen.values() for at in columns}
+        spare = {folded(name): at for at, name in enumerate(table.names) if at not in taken}
+        candidates = {name: cells_of([at]) for name, at in spare.items() if may_name_groups(name)}
+        if found := group_column(candidates, cells_of(chosen["label"]), path):
+            chosen["group"] = [spare[found]]
+            notes.append(f"Taking the column {table.names[spare[found]]!r} as the groups.")
+    typed = map(Entry, *(cells_of(chosen[role]) for role in ROLES))
+    entries = [_checked(entry, f"{path}, line {n}") for n, entry in zip(lines, typed, strict=True)]
+    used = {at for columns in chosen.values() for at in columns}
     return LabelTable(
-        entries,
-        present={role for role, index in at.items() if index is not None},
-        unused=[
-            name for index, name in enumerate(table.names) if name and index not in at.values()
-        ],
+        [entry for entry in entries if entry.path],
+        present={role for role, columns in chosen.items() if columns} - {"path"},
+        unused=[name for at, name in enumerate(table.names) if name and at not in used],
+        notes=notes,
     )
 
 
-def csv_text(rows: Sequence[Sequence[object]]) -> str:
-    """CSV in which no text can run as a spreadsheet formula: such a cell gains a leading quote."""
-    buffer = io.StringIO()
-    csv.writer(buffer, lineterminator="\n").writerows(
-        ["'" + cell if isinstance(cell, str) and _is_formula(cell) else cell for cell in row]
-        for row in rows
-    )
-    return buffer.getvalue()
+def _columns(table: Table, role: str, given: str | None, before: str | None) -> list[int]:
+    """Where a role's cells are: in one column, in several for `site+patient`, or in none."""
+    for name in [given] if given else filter(None, [before, role]):
+        joined = role == "group" and name not in table.names
+        parts = name.split("+") if joined else [name]
+        found = [at for part in parts if (at := table.column(part)) is not None]
+        if len(found) == len(parts):
+            return found
+        if given not in (None, role):
+            return list(map(table.required, parts))
+    return []
 
 
-def _is_formula(cell: str) -> bool:
-    return cell.startswith(FORMULA_STARTS) or cell.lstrip().startswith(FORMULA_STARTS)
-
-
-def _text(cell: str) -> str:
-    """Undo `csv_text`'s quote, so that a corrected predictions.csv can be read back."""
-    return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell
+def _checked(typed: Entry, where: str) -> Entry:
+    if not typed.path:
+        if typed.label:
+            raise FeatcacheError(f"{where}: a label with no path.")
+        return typed
+    split = split_named(typed.split) if typed.split else ""
+    if split is None:
+        raise FeatcacheError(f"{where}: the split {typed.split!r} is not train, val or test.")
+    label = unicodedata.normalize("NFC", typed.label)
+    return Entry(clean_path(typed.path), label, split, typed.group)

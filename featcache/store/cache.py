@@ -1,18 +1,25 @@
 """The cache: its arrays by name, for reading and for writing (docs/format.md)."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from featcache.catalogue.table import SPLITS, UNLABELLED, ImageTable, Skipped
+from featcache.catalogue.twins import FINGERPRINT_BYTES
 from featcache.errors import FeatcacheError
 from featcache.limits import MAX_VIEWS
+from featcache.notebook import html_summary
+from featcache.records import EMBEDDING, CacheHeader, PromptSetName, layers_of
+from featcache.sources.groups import one_patient_code
 from featcache.store.container import Container
-from featcache.store.header import EMBEDDING, CacheHeader, PromptSetName
 from featcache.store.writer import Reserved, text_array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 NO_CONFUSER = -1
 HEAD_ARRAYS = ("norm_weight", "norm_bias", "projection", "projection_bias")
@@ -35,9 +42,24 @@ class ViewIndex:
     image: np.ndarray
     number: np.ndarray
 
+    @classmethod
+    def of(cls, counts: np.ndarray) -> "ViewIndex":
+        """counts: how many views each image has."""
+        image = np.repeat(np.arange(len(counts)), counts)
+        return cls(image, np.arange(len(image)) - np.searchsorted(image, image))
+
+
+NO_VIEWS = ViewIndex.of(np.empty(0, np.int64))
+
 
 class Cache(Container):
-    """An open cache. Use it in a `with` block; every read is checked."""
+    """An open cache: the images' features, labels and prompts. Every read is checked.
+
+    It can stand for its path in any call, and pickles as that path, so it crosses to workers.
+
+    Args:
+        path: A file that `extract` or `from_arrays` wrote.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path, "cache")
@@ -48,24 +70,73 @@ class Cache(Container):
             self.close()
             raise
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, (os.fspath(self),)
+
+    def __repr__(self) -> str:
+        return f"Cache({str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        table = self.table().fillna({"label": "(no label)", "split": "all"})
+        counts = table.groupby(["label", "split"]).size().unstack(fill_value=0)
+        encoders = ", ".join(encoder.name for encoder in self.header.encoders)
+        title = f"{self.path.name}: {len(table):,} images, {len(self.taps)} layers of {encoders}"
+        return html_summary(title, counts)
+
+    def table(self) -> "pd.DataFrame":
+        """A row for each image: path, label, split, group and sha256. What it lacks is missing (NaN)."""
+        import pandas as pd
+
+        images = self.images
+        columns = {"path": images.path, "label": self.label_names()}
+        columns |= {"split": images.split, "group": images.group, "sha256": images.sha256}
+        return pd.DataFrame(columns).replace("", np.nan)
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The labelled images of every split, in the order of `table`, for scikit-learn.
+
+        Returns:
+            X: float32 [images, widths], with the layers side by side in the order of `taps`.
+            y: Each image's label, as text.
+            groups: A number for each image. Images of one patient share it, and so do copies, so
+                that `GroupKFold` keeps them on one side.
+        """
+        rows = np.flatnonzero(self.images.labelled)
+        features = np.empty((len(rows), sum(self.taps.values())), np.float32)
+        for layer, columns in split_layers(features, self.taps):
+            columns[:] = self.features(layer, rows)
+        return features, self.label_names()[rows], self.images.units()[rows]
+
+    def label_names(self) -> np.ndarray:
+        """Each image's label as text; empty where it has none."""
+        return np.array([*self.classes, ""], object)[self.images.label]
+
     @property
     def classes(self) -> list[str]:
         return self.header.dataset.labels
 
-    @property
+    @cached_property
     def taps(self) -> dict[str, int]:
-        """The stored features and their widths: `embedding`, `block01/cls`, `block01/mean`, ..."""
-        return self.header.encoder.taps
+        """The stored layers and their widths: `embedding`, `block01/cls`, `block01/mean`, ..."""
+        return layers_of(self.header.encoders)
 
     @cached_property
     def images(self) -> ImageTable:
         paths = self.strings("images/path")
+        count = len(paths)
+        hashes, groups = self.strings("images/sha256", count), self.strings("images/group", count)
+        twins = {}
+        if self.format_version > 1:
+            self.expect("images/fingerprint", "u", count, FINGERPRINT_BYTES)
+            twins["fingerprint"] = self.read("images/fingerprint").astype(np.uint8)
+            twins["picture"] = hashes[self.indices("images/picture", count, 0, count)]
         table = ImageTable(
             path=paths,
-            sha256=self.strings("images/sha256", len(paths)),
-            label=self.indices("images/label", len(paths), UNLABELLED, len(self.classes)),
-            split=self.strings("images/split", len(paths)),
-            group=self.strings("images/group", len(paths)),
+            sha256=hashes,
+            label=self.indices("images/label", count, UNLABELLED, len(self.classes)),
+            split=self.strings("images/split", count),
+            group=np.full(count, "", object) if one_patient_code(groups) else groups,
+            **twins,
         )
         if not set(table.split) <= {"", *SPLITS}:
             raise self.damaged("/images/split holds an unknown split")
@@ -90,17 +161,17 @@ class Cache(Container):
         """How many views each image has."""
         return np.bincount(self.view_index.image, minlength=len(self.images))
 
-    def features(self, tap: str = EMBEDDING, rows: np.ndarray | None = None) -> np.ndarray:
+    def features(self, layer: str = EMBEDDING, rows: np.ndarray | None = None) -> np.ndarray:
         """float16 [rows, width], not normalised."""
-        return self.read(f"visual/{self._known(tap)}", rows)
+        return self.read(f"visual/{self._known(layer)}", rows)
 
-    def views(self, tap: str, rows: np.ndarray, count: int) -> np.ndarray:
+    def views(self, layer: str, rows: np.ndarray, count: int) -> np.ndarray:
         """The first `count` views of those images: float16 [rows, count, width]."""
         if (self.view_counts[rows] < count).any():
             raise FeatcacheError(f"{self.path} holds fewer than {count} views of some images.")
         wanted = np.searchsorted(self.view_index.image, rows)[:, None] + np.arange(count)
-        values = self.read(f"views/{self._known(tap)}", wanted.ravel())
-        return values.reshape(len(rows), count, self.taps[tap])
+        values = self.read(f"views/{self._known(layer)}", wanted.ravel())
+        return values.reshape(len(rows), count, self.taps[layer])
 
     def prompts(self, name: PromptSetName) -> EmbeddedPrompts:
         sentences = self.strings(f"text/{name}/sentence")
@@ -125,24 +196,34 @@ class Cache(Container):
         self.expect("head/norm_bias", "f", width)
         return {name: self.read(f"head/{name}") for name in HEAD_ARRAYS}
 
-    def _known(self, tap: str) -> str:
-        if tap not in self.taps:
-            raise FeatcacheError(f"{self.path} has no layer {tap!r}. `featcache info` lists them.")
-        return tap
+    def _known(self, layer: str) -> str:
+        if layer not in self.taps:
+            raise FeatcacheError(f"{self.path} has no layer {layer!r}. `info()` lists them.")
+        return layer
 
     def _check_shapes(self) -> None:
         images = self.expect("images/path", "S", None)
         views = self.expect("views/image", "i", None)
-        for tap, width in self.taps.items():
-            self.expect(f"visual/{tap}", "f", images, width)
+        for layer, width in self.taps.items():
+            self.expect(f"visual/{layer}", "f", images, width)
             if views:
-                self.expect(f"views/{tap}", "f", views, width)
-        if self.classes and not {"templates", "negative"} <= set(self.header.prompts):
+                self.expect(f"views/{layer}", "f", views, width)
+        needs_prompts = self.classes and self.header.encoder.has_text
+        if needs_prompts and not {"templates", "negative"} <= set(self.header.prompts):
             raise self.damaged("a required prompt set is missing")
 
 
+def split_layers(
+    features: np.ndarray, widths: Mapping[str, int]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """features: [rows, widths]. Yields each layer's columns, which are views of it."""
+    return zip(
+        widths, np.split(features, np.cumsum(list(widths.values()))[:-1], axis=1), strict=True
+    )
+
+
 def cache_arrays(
-    taps: Mapping[str, int],
+    layers: Mapping[str, int],
     images: ImageTable,
     skipped: list[Skipped],
     views: ViewIndex,
@@ -150,12 +231,15 @@ def cache_arrays(
     head: Mapping[str, np.ndarray],
 ) -> dict[str, np.ndarray | Reserved]:
     """Every array of a cache, with the features reserved."""
+    row_of = {sha256: row for row, sha256 in enumerate(images.sha256)}
     arrays: dict[str, np.ndarray | Reserved] = {
         "images/path": text_array(images.path),
         "images/sha256": text_array(images.sha256),
         "images/label": images.label.astype("<i4"),
         "images/split": text_array(images.split),
         "images/group": text_array(images.group),
+        "images/fingerprint": images.fingerprint,
+        "images/picture": np.array([row_of[picture] for picture in images.picture], "<i4"),
         "skipped/path": text_array(file.path for file in skipped),
         "skipped/reason": text_array(file.reason for file in skipped),
         "views/image": views.image.astype("<i4"),
@@ -167,8 +251,8 @@ def cache_arrays(
         arrays[f"text/{name}/label"] = embedded.label.astype("<i4")
         arrays[f"text/{name}/confuser"] = embedded.confuser.astype("<i4")
         arrays[f"text/{name}/embedding"] = embedded.embedding.astype("<f4")
-    for tap, width in taps.items():
-        arrays[f"visual/{tap}"] = Reserved((len(images), width))
+    for layer, width in layers.items():
+        arrays[f"visual/{layer}"] = Reserved((len(images), width))
         if len(views.image):
-            arrays[f"views/{tap}"] = Reserved((len(views.image), width))
+            arrays[f"views/{layer}"] = Reserved((len(views.image), width))
     return arrays

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from featcache.errors import DamagedFileError, FeatcacheError, first_fault
 from featcache.textfiles import Schema
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKSUMS = "crc32/"
 BLOCK_BYTES = 16 * 1024**2
 
@@ -48,6 +48,7 @@ class Container:
     def __init__(self, path: str | os.PathLike[str], kind: Kind | None) -> None:
         """With no `kind`, any of them opens."""
         self.path = Path(path)
+        self._absolute_path = os.path.abspath(path)
         self._datasets: dict[str, h5py.Dataset] = {}
         self._checksums: dict[str, np.ndarray] = {}
         self.stamp = stamp_of(self.path)
@@ -68,6 +69,10 @@ class Container:
         except FeatcacheError:
             self.close()
             raise
+
+    def __fspath__(self) -> str:
+        """So an open file will do wherever its path would."""
+        return self._absolute_path
 
     def __enter__(self) -> Self:
         return self
@@ -196,8 +201,8 @@ class Container:
 
 def all_finite(values: np.ndarray) -> bool:
     if values.dtype == np.float16 and values.size:
-        # Ten times the speed of np.isfinite, which converts each half first.
-        return bool((values.view(np.uint16) & 0x7FFF).max() < 0x7C00)
+        # Many times the speed of np.isfinite, which converts each half first.
+        return bool(values.view(np.int16).max() < 0x7C00 and values.view(np.uint16).max() < 0xFC00)
     return values.dtype.kind != "f" or bool(np.isfinite(values).all())
 
 

@@ -18,8 +18,8 @@ import numpy as np
 from pydantic import BaseModel
 from rich.filesize import decimal
 
+from featcache.atomic import CannotWriteError, atomic_file
 from featcache.errors import FeatcacheError
-from featcache.store.atomic import atomic_file
 from featcache.store.container import CHECKSUMS, FORMAT_VERSION, Kind, all_finite, row_checksums
 
 
@@ -50,10 +50,9 @@ class RowWriter:
         self._offsets = _lay_out(skeleton, kind, arrays)
         free = shutil.disk_usage(Path(file.name).parent).free
         if skeleton.size > free:
-            raise FeatcacheError(
+            raise CannotWriteError(
                 f"Cannot write {path}: it needs {decimal(skeleton.size)} and the disk has "
-                f"{decimal(free)} free. Finished work is kept: free some space, then run the same "
-                "command again."
+                f"{decimal(free)} free."
             )
         file.truncate(skeleton.size)
         for offset, data in skeleton.writes:
@@ -82,7 +81,7 @@ class RowWriter:
         starts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist()]
         for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
             self._file.seek(self._offsets[name] + int(rows[start]) * row_bytes)
-            self._file.write(values[start:end].tobytes())
+            self._file.write(values[start:end].reshape(-1).view(np.uint8).data)
 
 
 @contextmanager
@@ -109,6 +108,7 @@ def new_container(
 def write_container(
     path: Path, kind: Kind, header: BaseModel, arrays: Mapping[str, np.ndarray]
 ) -> None:
+    """Write arrays and a JSON header as one checksummed file, which appears only when whole."""
     with new_container(path, kind, header, arrays):
         pass
 

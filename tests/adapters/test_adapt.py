@@ -15,8 +15,7 @@ import featcache
 from adapters import adapt
 from adapters.episodes import features as features_module
 from adapters.methods.zero_shot import ZeroShot
-from adapters.sweep import adapt as adapt_module
-from adapters.sweep import runner
+from adapters.study import runner, sweep
 from featcache import Cache, FeatcacheError
 from tests.support.caches import figures, read_csv
 from tests.support.pictures import colour_folders
@@ -38,23 +37,24 @@ def labels_file(cache, path, change):
 @pytest.fixture
 def scores(monkeypatch):
     """The log probabilities of every run, in order."""
-    seen, measure = [], adapt_module.measure
+    seen, measure = [], sweep.measure
     monkeypatch.setattr(
-        adapt_module,
+        sweep,
         "measure",
         lambda found, answers: seen.append(found.copy()) or measure(found, answers),
     )
     return seen
 
 
-def test_the_default_sweep_saves_what_is_needed_to_repeat_it(cache, tmp_path, capsys):
+def test_the_default_sweep_saves_what_is_needed_to_repeat_it(cache, tmp_path, messages):
     results = adapt(cache, seeds=2, settings={"scan": {"steps": 2}}, output=tmp_path, report=False)
     rows = read_csv(tmp_path / "results.csv")
     assert (
         results.methods == ["zero-shot", "tcla", "scan", "layer-ridge"] and len(rows) == 4 * 4 * 2
     )
-    messages = capsys.readouterr().err
-    assert "running 1, 2, 4, 8 shots" in messages and "8 shots use up the pool" in messages
+    assert (
+        "running 1, 2, 4, 8 shots" in messages.text and "8 shots use up the pool" in messages.text
+    )
     for row in rows:
         assert int(row["labels_used"]) == 3 * int(row["shots"]) * (row["method"] != "zero-shot")
         assert all(
@@ -187,7 +187,7 @@ def test_a_faulty_correction_is_explained(cache, tmp_path, text, says):
 
 
 def test_another_cache_is_scored_by_label_on_its_own_classes(
-    cache, images, vit, tiny, tmp_path, scores, capsys
+    cache, images, vit, tiny, tmp_path, scores, messages
 ):
     hospital = colour_folders(tmp_path / "hospital", {"": 5})
     shutil.rmtree(hospital / "blue")
@@ -195,7 +195,7 @@ def test_another_cache_is_scored_by_label_on_its_own_classes(
     featcache.extract(hospital, tmp_path / "other.h5", model=vit)
     (run,) = adapt(cache, method="layer-ridge", shots=4, seeds=1, test=tmp_path / "other.h5").runs
     assert (run.accuracy, run.queries, run.test, scores[0].shape[1]) == (1, 11, "hospital", 2)
-    assert "overlap the --test cache, and are never drawn: 1." in capsys.readouterr().err
+    assert "overlap the test cache, and are never drawn: 1." in messages.text
     with pytest.raises(FeatcacheError, match="labels 'blue'"):
         adapt(tmp_path / "other.h5", test=cache)
     featcache.extract(hospital, tmp_path / "other.h5", model=tiny("vit", 1), overwrite=True)
@@ -221,12 +221,12 @@ def test_validation_labels_and_wrong_labels_are_counted(cache):
     assert [run.wrong_labels for run in noisy] == [0, 3, 6]
 
 
-def test_all_names_what_the_cache_cannot_serve(cache, tmp_path, capsys):
+def test_all_names_what_the_cache_cannot_serve(cache, tmp_path, messages):
     bare = featcache.export(cache, tmp_path / "bare.h5", layers=[], views=False)
     short = {name: {"steps": 1} for name in ("scan", "simnl")} | {"clip-adapter": {"epochs": 1}}
     results = adapt(bare, method="all", shots=1, seeds=1, settings=short)
-    left_out, messages = {"tcla", "layer-ridge", "ldc-pooled", "gda"}, capsys.readouterr().err
-    assert len(results.methods) == 12 and all(f"{name} needs" in messages for name in left_out)
+    left_out = {"tcla", "layer-ridge", "ldc-pooled", "gda"}
+    assert len(results.methods) == 12 and all(f"{name} needs" in messages.text for name in left_out)
 
 
 @dataclass
@@ -240,14 +240,11 @@ class Impatient(ZeroShot):
         return super().fit(task)
 
 
-def test_an_interrupted_sweep_keeps_its_finished_runs(cache, tmp_path, capsys):
-    (tmp_path / "report.html").write_text("of an earlier sweep")
+def test_an_interrupted_sweep_keeps_its_finished_runs(cache, tmp_path, messages):
+    adapt(cache, method="zero-shot", shots=1, seeds=1, output=tmp_path)
     with pytest.raises(KeyboardInterrupt):
         adapt(cache, method=Impatient, shots=1, seeds=9, output=tmp_path)
-    assert (
-        len(read_csv(tmp_path / "results.csv")) == 3
-        and "3 finished runs" in capsys.readouterr().err
-    )
+    assert len(read_csv(tmp_path / "results.csv")) == 1 + 3 and "3 finished runs" in messages.text
     assert (tmp_path / "tables.md").exists() and not (tmp_path / "report.html").exists()
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from adapters.episodes.draws import Sampler
 from adapters.episodes.noise import with_label_noise
+from adapters.episodes.partition import Partition
 from featcache import FeatcacheError
 from featcache.catalogue.table import ImageTable
 
@@ -25,8 +26,10 @@ def plain(count, split=""):
     return [(f"{split}{label}-{n}", label, split, "") for label in range(3) for n in range(count)]
 
 
-def drawn(images, seed, shots, **options):
-    episode = Sampler(images, LABELS, "cache.h5", **options).draw(seed, shots)
+def drawn(images, seed, shots, outside=None, **options):
+    barred = None if outside is None else images.overlapping_other(outside)
+    partition = Partition(images, outside is None, barred)
+    episode = Sampler(partition, LABELS, "cache.h5", **options).draw(seed, shots)
     return [set(images.path[rows]) for rows in (episode.support, episode.validation, episode.query)]
 
 
@@ -71,14 +74,14 @@ def test_leaks_conflicts_and_unlabelled_rows_are_never_drawn_and_copies_count_on
         ("no label either", -1, "test", ""),
     ]
     images = table(plain(2, "train") + plain(1, "test") + awkward)
-    episode = Sampler(images, LABELS, "").draw(0, None)
+    episode = Sampler(Partition(images), LABELS, "").draw(0, None)
     assert sorted(images.path[episode.support]) == [row[0] for row in plain(2, "train")]
     assert set(images.path[episode.query]) == {"test0-0", "test1-0", "test2-0", "held out"}
 
 
 def test_without_splits_no_copy_of_a_support_image_is_scored():
     images = table(plain(3) * 2)
-    episode = Sampler(images, LABELS, "").draw(0, 2)
+    episode = Sampler(Partition(images), LABELS, "").draw(0, 2)
     assert len(episode.query) == 6 and set(images.path[episode.query]).isdisjoint(
         images.path[episode.support]
     )
@@ -88,7 +91,7 @@ def test_with_groups_each_seed_holds_out_half_of_them_whatever_the_shots():
     images = table(
         [(name, label, "", f"g{at // 2}") for at, (name, label, _, _) in enumerate(plain(8))]
     )
-    sampler, queries = Sampler(images, LABELS, ""), set()
+    sampler, queries = Sampler(Partition(images), LABELS, ""), set()
     for seed in range(5):
         few, many = sampler.draw(seed, 1), sampler.draw(seed, 4)
         assert list(few.query) == list(many.query) and len(set(images.group[few.query])) == 6
@@ -143,7 +146,7 @@ def test_a_class_that_is_too_small_is_named(shots, says):
 def test_label_noise_makes_that_share_wrong_and_empties_no_class(share, wrong):
     images = table(plain(9))
     for seed in range(10):
-        clean = Sampler(images, LABELS, "").draw(seed, 8)
+        clean = Sampler(Partition(images), LABELS, "").draw(seed, 8)
         noisy = with_label_noise(clean, share, images.sha256[clean.support])
         assert (noisy.labels != clean.labels).sum() == wrong
         assert np.bincount(noisy.labels, minlength=3).min() >= 7

@@ -72,7 +72,7 @@ def test_files_tables_and_unlabelled_caches_are_predicted(cache, vit, tmp_path):
     ):
         found = predict(tmp_path / "m.h5", source, model=str(vit))
         assert found.labels == expected[:count] and len(found.skipped) == (count == 12)
-    with pytest.raises(FeatcacheError, match="featcache predict"):
+    with pytest.raises(FeatcacheError, match="`predict"):
         adapters.adapt(tmp_path / "new.h5")
 
 
@@ -89,7 +89,7 @@ def test_names_never_run_as_formulas_and_can_be_read_back(vit, tmp_path):
         shots=1,
         seeds=2,
         labels=tmp_path / "p.csv",
-        output=tmp_path,
+        output=tmp_path / "out",
         report=False,
     )
     rows = read_csv(tmp_path / "p.csv")
@@ -101,14 +101,15 @@ def test_names_never_run_as_formulas_and_can_be_read_back(vit, tmp_path):
         "p_=1+1",
         "p_@SUM(A1)",
         "calibrated",
+        "unfamiliar",
+        "error",
     ]
-    assert {row["label"] for row in rows} == {"'=1+1", "'@SUM(A1)", "'-2"} and all(
-        row["path"][0] == "'" for row in rows
-    )
+    assert {row["label"] for row in rows} == {"'=1+1", "'@SUM(A1)", "-2"}
+    assert all(row["path"][0] == "'" for row in rows)
     assert {
         row["dataset"]
         for name in ("results.csv", "summary.csv")
-        for row in read_csv(tmp_path / name)
+        for row in read_csv(tmp_path / "out" / name)
     } == {"'+set"}
 
 

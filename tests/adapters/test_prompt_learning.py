@@ -16,9 +16,7 @@ from adapters.methods.prompt_learning.context import ContextPrompts, vectors_of
 from adapters.methods.prompt_learning.prograd import aligned_gradient
 from adapters.methods.prompt_learning.tpt import confident_entropy
 from adapters.methods.registry import configured
-from featcache.encoder.model import load_model
-from featcache.encoder.names import resolve
-from featcache.pixels.rules import PixelRules
+from featcache.encoder.loading import resolve
 
 LIVE = {name: kind for name, kind in adapters.list_methods().items() if kind.needs.text_tower}
 WORDINGS = ["cat", "sea or lake", "herbaceous vegetation"]
@@ -26,8 +24,7 @@ WORDINGS = ["cat", "sea or lake", "herbaceous vegetation"]
 
 @remembered
 def tower_of(name):
-    spec = resolve(str(name))
-    return load_model(spec, spec.preprocessing(None), PixelRules(), torch.device("cpu")).text
+    return resolve(str(name)).load().text
 
 
 @pytest.mark.parametrize("kind", ["vit", "biomed", "siglip", "RN50/openai"])

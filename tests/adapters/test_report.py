@@ -3,13 +3,12 @@ import re
 import shutil
 import subprocess
 
-import numpy as np
 import pytest
 
 import adapters
 import featcache
 from adapters.report import score_figures
-from adapters.report.evidence import MethodEvidence
+from adapters.study.evidence import Evidence, MethodEvidence
 from tests.support.pictures import COLOURS, save
 
 HOSTILE = ['<img src=x onerror="alert(1)">', r"$\frac{a$ & 100%", "_猫<script>alert(2)"]
@@ -88,9 +87,8 @@ def test_chromium_loads_it_with_no_console_error(report, tmp_path):
 
 
 def test_a_thousand_classes_are_cut_to_the_most_confused():
-    confusion = 50 * np.eye(1000)
-    confusion[700, 3] = 200
-    methods = {"tcla": MethodEvidence(16, True, [], [], [], 1, {"confusion": confusion})}
+    confusion = [(label, label, 50) for label in range(1000)] + [(700, 3, 200)]
+    methods = {"tcla": MethodEvidence(16, True, [Evidence(confusion=confusion, reliability=[])])}
     labels = [f"class {number}" for number in range(1000)]
     for figure, most in (
         (score_figures.confusion_matrices(methods, labels), 16),

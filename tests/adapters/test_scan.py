@@ -257,7 +257,7 @@ def test_the_short_cuts_in_training_learn_what_plain_autograd_does(literal, monk
             return super()._loss(batch, queries, network) + self.attention_penalty * penalty
 
     monkeypatch.setattr(ShiftedKeys, "cosines", lambda keys, queries: keys.unit() @ queries.T)
-    monkeypatch.setattr(kernels._Product, "apply", torch.matmul)
+    monkeypatch.setattr(kernels._DotProducts, "apply", lambda rows, others: rows @ others.T)
     assert torch.allclose(found, Plain(**options).fit(task).logits(query), atol=1e-3)
 
 

@@ -9,9 +9,9 @@ from scipy import stats
 from sklearn import metrics
 
 from adapters import Adapter
-from adapters.sweep.metrics import Answers, measure
-from adapters.sweep.results import ALL_SETS, Cell, Results, Run
-from adapters.sweep.tables import difference_tables, score_tables
+from adapters.scores.metrics import Answers, measure
+from adapters.study.results import ALL_SETS, Cell, Results, Run
+from adapters.study.tables import difference_tables, score_tables
 
 
 def runs_of(dataset, method, scores, modality=""):

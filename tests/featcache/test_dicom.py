@@ -10,10 +10,9 @@ from pydicom.pixels import apply_modality_lut, apply_windowing
 import featcache
 from featcache.errors import UnreadableImageError
 from featcache.pixels.decode import decode
-from featcache.pixels.rules import PixelRules
+from featcache.rules import PixelRules
+from tests.support.dicoms import RAMP, STORED, dataset_of, written
 
-RAMP = np.arange(256).reshape(16, 16)
-STORED = (RAMP * 8).astype("u2")
 CT = {"RescaleSlope": 2, "RescaleIntercept": -1024}
 ENCODERS = {
     uid.JPEGLosslessSV1: lambda v: imagecodecs.jpeg8_encode(
@@ -26,28 +25,14 @@ ENCODERS = {
 }
 
 
-def dataset_of(values=STORED, photometric="MONOCHROME2", bits=12, **tags):
-    dataset = Dataset()
-    dataset.SOPClassUID = uid.SecondaryCaptureImageStorage
-    dataset.set_pixel_data(values, photometric, bits)
-    dataset.update(tags)
-    return dataset
-
-
 def compressed(dataset, syntax, frame):
     dataset.PixelData = encapsulate([bytes(frame)])
     dataset["PixelData"].VR, dataset.file_meta.TransferSyntaxUID = "OB", syntax
     return dataset
 
 
-def written(dataset):
-    buffer = io.BytesIO()
-    dataset.save_as(buffer, enforce_file_format=True)
-    return buffer.getvalue()
-
-
 def grey(dataset, **rules):
-    return np.asarray(decode(written(dataset), PixelRules(**rules)))[..., 0].astype(int)
+    return np.asarray(decode(written(dataset), PixelRules(**rules))).astype(int)
 
 
 def test_with_no_window_it_runs_from_minimum_to_maximum():
@@ -147,7 +132,7 @@ def test_an_old_file_with_no_preamble_is_read():
     dataset, buffer = dataset_of(), io.BytesIO()
     del dataset.file_meta
     dataset.save_as(buffer, implicit_vr=True, little_endian=True)
-    assert (np.asarray(decode(buffer.getvalue(), PixelRules()))[..., 0] == RAMP).all()
+    assert (np.asarray(decode(buffer.getvalue(), PixelRules())) == RAMP).all()
 
 
 def test_a_multi_frame_or_truncated_file_is_refused():

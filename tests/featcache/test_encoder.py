@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -10,15 +11,18 @@ from safetensors.torch import load_file
 
 import featcache
 from featcache import Cache, FeatcacheError
-from featcache.encoder import image, names
-from featcache.encoder.model import load_model
+from featcache.encoder import loading, runner
+from featcache.encoder.open_clip import encoder as open_clip_encoder
+from featcache.encoder.tower import Tower
 from featcache.kernels import has_kernels
-from featcache.pixels.rules import PixelRules
+from featcache.rules import PixelRules
 from tests.support.caches import assert_same_rows, contents, lowest_cosine
 from tests.support.pictures import save
+from tests.support.processes import encode_after, in_a_new_process
 from tests.support.towers import KINDS
 
 ACCELERATORS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+ACCELERATORS["pretend"] = True
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +44,15 @@ def reference(name, root, paths, **options):
 def assert_equals_open_clip(path, root, name, **options):
     with Cache(path) as cache:
         model, pixels = reference(name, root, cache.images.path, **options)
-        expected = model.encode_image(pixels)
+        expected = model.encode_image(pixels, normalize=False)
         assert lowest_cosine(cache.features(), expected) >= 0.9999
         assert np.allclose(
             np.linalg.norm(cache.features().astype(float), axis=1), expected.norm(dim=1), rtol=5e-3
         )
         for prompts in cache.all_prompts().values():
-            texts = model.encode_text(open_clip.get_tokenizer(name)(list(prompts.sentence)))
+            texts = model.encode_text(
+                open_clip.get_tokenizer(name)(list(prompts.sentence)), normalize=False
+            )
             assert np.allclose(prompts.embedding, texts, atol=1e-4)
 
 
@@ -61,7 +67,7 @@ def test_embeddings_equal_open_clips_own(kind, batch_size, tiny, mixed, tmp_path
 
 @pytest.mark.parametrize("kind", ["vit", "resnet"])
 def test_so_do_they_where_the_x86_kernels_are_absent(kind, tiny, mixed, tmp_path, monkeypatch):
-    monkeypatch.setattr(image, "has_kernels", lambda *_: False)
+    monkeypatch.setattr(runner, "has_kernels", lambda *_: False)
     featcache.extract(mixed, tmp_path / "c.h5", model=tiny(kind), device="cpu")
     assert_equals_open_clip(tmp_path / "c.h5", mixed, f"local-dir:{tiny(kind)}")
 
@@ -135,10 +141,8 @@ def test_a_stored_head_projects_the_last_block_to_the_embedding(kind, last, tiny
 
 
 def identity(name, **options):
-    spec = names.resolve(str(name), **options)
-    return load_model(
-        spec, spec.preprocessing(None), PixelRules(), torch.device("cpu")
-    ).info.identity
+    encoder = loading.resolve(str(name), **options)
+    return loading.load(encoder, encoder.preprocessing(None), PixelRules()).info.identity
 
 
 def test_identity_follows_the_weights_and_not_their_file(vit, tiny, tmp_path):
@@ -152,10 +156,37 @@ def test_identity_follows_the_weights_and_not_their_file(vit, tiny, tmp_path):
 
 def test_a_bare_checkpoint_takes_its_settings_from_the_tag_it_was_tuned_from():
     checkpoint = open_clip.download_pretrained(open_clip.get_pretrained_cfg("RN50", "openai"))
-    with pytest.raises(FeatcacheError, match="--tuned-from"):
-        names.resolve(f"RN50/{checkpoint}")
+    with pytest.raises(FeatcacheError, match="`tuned_from`"):
+        loading.resolve(f"RN50/{checkpoint}")
     assert identity(f"RN50/{checkpoint}", tuned_from="openai") == identity("RN50/openai")
-    assert names.resolve(f"RN50/{checkpoint}", "openai").name == "RN50/open_clip_model.safetensors"
+    assert loading.resolve(f"RN50/{checkpoint}", "none").activation == "gelu"
+    assert (
+        loading.resolve(f"RN50/{checkpoint}", "openai").name == "RN50/open_clip_model.safetensors"
+    )
+
+
+def test_a_pt_checkpoint_is_found_and_one_of_several_is_never_guessed(vit, tmp_path):
+    copy = shutil.copytree(vit, tmp_path / "copy")
+    torch.save({"state_dict": load_file(vit / "open_clip_model.safetensors")}, copy / "epoch_9.pt")
+    with pytest.raises(
+        FeatcacheError, match=r"several checkpoints: 'epoch_9.pt', 'open_clip_model"
+    ):
+        identity(copy)
+    (copy / "open_clip_model.safetensors").unlink()
+    assert identity(copy) == identity(vit)
+
+
+def test_biomedclip_loads_from_one_folder_and_never_without_its_vocabulary(tiny, tmp_path):
+    copy = shutil.copytree(tiny("biomed"), tmp_path / "copy")
+    config = json.loads((copy / "open_clip_config.json").read_text())
+    config["model_cfg"]["text_cfg"] |= dict.fromkeys(
+        ("hf_model_name", "hf_tokenizer_name"), "/gone"
+    )
+    (copy / "open_clip_config.json").write_text(json.dumps(config))
+    assert identity(copy) == identity(tiny("biomed"))
+    (copy / "tokenizer.json").unlink()
+    with pytest.raises(FeatcacheError, match="has no vocabulary"):
+        identity(copy)
 
 
 def test_a_folder_without_weights_is_refused_and_never_run_at_random(vit, tmp_path):
@@ -174,7 +205,7 @@ def test_a_folder_without_weights_is_refused_and_never_run_at_random(vit, tmp_pa
 )
 def test_a_misspelt_model_is_named(name, says):
     with pytest.raises(FeatcacheError, match=says):
-        names.resolve(name)
+        loading.resolve(name)
 
 
 @pytest.mark.parametrize(
@@ -191,9 +222,9 @@ def test_a_hub_failure_says_which_and_how_to_work_offline(kind, status, says, mo
         error.response = type("Response", (), {"status_code": status})
         raise error
 
-    monkeypatch.setattr(names, "hf_hub_download", refuse)
+    monkeypatch.setattr(open_clip_encoder, "hf_hub_download", refuse)
     with pytest.raises(FeatcacheError, match=f"{says}.*folder"):
-        names.resolve("hf-hub:some/model")
+        loading.resolve("hf-hub:some/model")
 
 
 @pytest.mark.parametrize("kernels", [True, False], ids=["as it comes", "under autocast"])
@@ -202,7 +233,7 @@ def test_a_reduced_precision_stores_how_far_it_strays(
     kind, kernels, tiny, mixed, tmp_path, monkeypatch
 ):
     if not kernels:
-        monkeypatch.setattr(image, "has_kernels", lambda *_: False)
+        monkeypatch.setattr(runner, "has_kernels", lambda *_: False)
     for precision in ("float32", "bfloat16"):
         options = {"model": tiny(kind), "precision": precision, "device": "cpu", "batch_size": 8}
         featcache.extract(mixed, tmp_path / precision, **options)
@@ -242,36 +273,42 @@ def test_a_resnet_stays_close_on_a_white_background(device, precision, lowest, t
         assert lowest_cosine(cache.features(), model.encode_image(pixels)) > lowest
 
 
-def test_cudnn_may_not_round_float32_while_encoding(vit, mixed, tmp_path, monkeypatch):
-    allowed, forward = [], image.tapped_forward
-
-    def watched(*arguments):
-        allowed.append(torch.backends.cudnn.allow_tf32)
-        return forward(*arguments)
-
-    monkeypatch.setattr(image, "tapped_forward", watched)
-    featcache.extract(mixed, tmp_path / "c.h5", model=vit)
-    assert set(allowed) == {False} and torch.backends.cudnn.allow_tf32
+@pytest.mark.parametrize(
+    "loosen",
+    [
+        "pass",
+        "torch.set_float32_matmul_precision('medium')",
+        "torch.backends.cuda.matmul.allow_tf32 = True",
+        "torch.backends.fp32_precision = 'tf32'",
+        "torch.backends.cudnn.conv.fp32_precision = 'ieee'",
+    ],
+)
+def test_float32_stays_exact_whatever_the_caller_has_set(loosen, vit, mixed, tmp_path):
+    assert in_a_new_process(encode_after, loosen, vit, mixed, tmp_path / "c.h5") == 0
 
 
 @pytest.mark.parametrize(("kind", "batch"), [("resnet", 4), ("vit", 32)])
 def test_a_cpu_takes_few_maps_or_many_tokens_at_once(kind, batch, tiny, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    spec = names.resolve(str(tiny(kind)))
-    model = load_model(spec, spec.preprocessing(None), PixelRules(), torch.device("cpu"))
-    assert model.image_tower().batch_size == batch
+    encoder = loading.resolve(str(tiny(kind)))
+    options = encoder.preprocessing(None), torch.device("cpu"), "float32"
+    assert runner.TowerRunner(encoder.load().tower, *options).batch_size == batch
 
 
-def test_the_batch_shrinks_when_memory_runs_out(vit, mixed, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")],
+)
+def test_the_batch_shrinks_when_memory_runs_out(error, vit, mixed, tmp_path, monkeypatch):
     featcache.extract(mixed, tmp_path / "whole.h5", model=vit, device="cpu")
-    forward = image.tapped_forward
+    forward = Tower.layers
 
     def cramped(tower, pixels):
         if len(pixels) > 2:
-            raise torch.OutOfMemoryError
+            raise error
         return forward(tower, pixels)
 
-    monkeypatch.setattr(image, "tapped_forward", cramped)
+    monkeypatch.setattr(Tower, "layers", cramped)
     featcache.extract(mixed, tmp_path / "cramped.h5", model=vit, device="cpu")
     assert_same_rows(contents(tmp_path / "cramped.h5"), contents(tmp_path / "whole.h5"))
 

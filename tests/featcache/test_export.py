@@ -41,7 +41,7 @@ def test_an_export_names_nobody_and_gives_the_same_figures(private, vit, tmp_pat
     assert len({row["code"] for row in key}) == 48 and len({row["group_code"] for row in key}) == 24
 
 
-def test_layers_and_views_can_be_left_out(private, tmp_path, capsys):
+def test_layers_and_views_can_be_left_out(private, tmp_path, messages):
     some = featcache.export(private, tmp_path / "some.h5", layers=[2, 4], views=False)
     assert list(featcache.info(some)["encoder"]["taps"]) == [
         "embedding",
@@ -59,11 +59,11 @@ def test_layers_and_views_can_be_left_out(private, tmp_path, capsys):
         "zero-shot",
         "scan",
     ]
-    assert "layer-ridge needs the layers" in capsys.readouterr().err
+    assert "layer-ridge needs the layers" in messages.text
 
 
 def test_an_export_replaces_nothing(private, own_cache):
     with pytest.raises(FeatcacheError, match="also an input"):
         featcache.export(private, private, overwrite=True)
-    with pytest.raises(FeatcacheError, match="--overwrite"):
+    with pytest.raises(FeatcacheError, match="`overwrite`"):
         featcache.export(private, own_cache)

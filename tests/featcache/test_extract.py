@@ -8,10 +8,10 @@ from PIL import Image
 
 import featcache
 from featcache import Cache, FeatcacheError
-from featcache.catalogue import scan
-from featcache.encoder import model as model_module
+from featcache.atomic import OvertakenError
+from featcache.encoder.open_clip.encoder import OpenClipEncoder
 from featcache.extraction import inventory
-from featcache.store.atomic import OvertakenError
+from featcache.sources.storage import Folder
 from featcache.store.parts import PartWriter
 from featcache.store.writer import RowWriter
 from tests.support.caches import assert_same_rows, contents
@@ -77,7 +77,7 @@ def test_another_encoders_output_is_neither_reused_nor_replaced(
 ):
     extract()
     before, change = (tmp_path / "c.h5").read_bytes(), change or {"model": tiny("vit", 1)}
-    with pytest.raises(FeatcacheError, match=f"{says}.*--overwrite"):
+    with pytest.raises(FeatcacheError, match=f"{says}.*`overwrite`"):
         extract(**change)
     assert (tmp_path / "c.h5").read_bytes() == before
     assert extract(**change, overwrite=True).encoded == 54
@@ -88,7 +88,7 @@ def test_nor_is_another_data_set_or_a_file_that_is_no_cache(extract, vit, tmp_pa
     featcache.extract(tmp_path / "other", tmp_path / "c.h5", model=vit)
     (tmp_path / "thesis.h5").write_text("years of work")
     for output in ("c.h5", "thesis.h5"):
-        with pytest.raises(FeatcacheError, match="--overwrite"):
+        with pytest.raises(FeatcacheError, match="`overwrite`"):
             extract(output)
     assert (tmp_path / "thesis.h5").read_text() == "years of work"
 
@@ -149,7 +149,7 @@ def test_a_dry_run_loads_no_weights_and_foretells_the_cache(
 ):
     (own_images / "train/red/broken.png").write_text("broken")
     with monkeypatch.context() as patch:
-        patch.setattr(model_module, "load_weights", None)
+        patch.setattr(OpenClipEncoder, "load", None)
         dry = extract(dry_run=True, preview=tmp_path / "sheet.png", views=20)
     assert not (tmp_path / "c.h5").exists() and Image.open(tmp_path / "sheet.png").width > 500
     real = extract(views=20)
@@ -170,12 +170,38 @@ def test_shards_share_the_work_even_when_an_image_arrives_between_them(
     assert_same_rows(contents(tmp_path / "c.h5"), contents(tmp_path / "fresh.h5"))
 
 
-def test_a_shard_opens_only_its_own_files(extract, monkeypatch):
-    opened, read = [], scan.read_image_bytes
-    monkeypatch.setattr(scan, "read_image_bytes", lambda path: opened.append(path) or read(path))
+@pytest.fixture
+def opened(monkeypatch):
+    paths, read = [], Folder.read
+    monkeypatch.setattr(
+        Folder, "read", lambda folder, path: paths.append(path) or read(folder, path)
+    )
+    return paths
+
+
+def test_each_file_is_read_once_by_its_shard_and_not_again_to_assemble(extract, opened):
     encoded = [extract(shard=f"{index}/3").encoded for index in range(3)]
     assert len(opened) == len(set(opened)) == sum(encoded) == 54
-    assert extract().encoded == 0
+    assert extract().encoded == 0 and len(opened) == 54
+
+
+def test_a_file_that_changes_after_its_shard_is_read_again(extract, own_images, opened, tmp_path):
+    extract(shard="0/1")
+    path = own_images / "test/red/testred0.png"
+    before = path.stat()
+    save(path, key="retaken")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert extract().encoded == 1 and opened[54:] == ["test/red/testred0.png"]
+
+
+def test_overwrite_reuses_no_old_part_but_its_own_shards_build_on_each_other(extract, tmp_path):
+    extract(shard="0/1", precision="bfloat16")
+    assert extract(overwrite=True).encoded == 54
+    assert [run["precision"] for run in featcache.info(tmp_path / "c.h5")["provenance"]] == [
+        "float32"
+    ]
+    assert sum(extract(shard=f"{index}/2", overwrite=True).encoded for index in range(2)) == 54
+    assert extract(overwrite=True).encoded == 0 and not (tmp_path / "c.h5.parts").exists()
 
 
 @pytest.mark.parametrize("per_class", [None, 2])
@@ -226,11 +252,11 @@ def test_the_run_that_assembles_refuses_what_the_shards_lost(extract, own_images
     for path in own_images.glob("train/red/*"):
         path.write_bytes(path.name.encode())
     assert sum(extract(shard=f"{index}/2").encoded for index in range(2)) == 54 - 8
-    with pytest.raises(FeatcacheError, match="8 of 54 files cannot be used"):
+    with pytest.raises(FeatcacheError, match="at least 6 of 54 files cannot be used"):
         extract()
 
 
-def test_a_run_overtaken_in_its_only_pass_still_gives_its_rate(extract, monkeypatch, capsys):
+def test_a_run_overtaken_in_its_only_pass_still_gives_its_rate(extract, monkeypatch, messages):
     add = PartWriter.add
 
     def overtaken(parts, *_):
@@ -240,7 +266,7 @@ def test_a_run_overtaken_in_its_only_pass_still_gives_its_rate(extract, monkeypa
 
     monkeypatch.setattr(PartWriter, "add", overtaken)
     assert extract(batch_size=4).encoded == 4
-    assert "Encoded 4 images at " in capsys.readouterr().err
+    assert "Encoded 4 images at " in messages.text
 
 
 def test_views_in_parts_survive_an_assembly_that_forgot_to_ask_for_them(extract):

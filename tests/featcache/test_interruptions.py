@@ -100,7 +100,9 @@ def test_a_kill_during_assembly_leaves_the_earlier_cache(job):
 )
 def test_a_full_disk_is_one_line_and_the_same_command_finishes(job, room):
     assert finish(job.start(seconds_an_image=0.005, file_size_limit=room)) == 1
-    assert "Finished work is kept" in job.log.read_text() and "Traceback" not in job.log.read_text()
+    said = job.log.read_text()
+    assert "Cannot write" in said and "Traceback" not in said
+    assert ("Finished work is kept" in said) == bool(job.part_names()) == (room > 3_000)
     assert job.output.read_bytes() == job.earlier
     assert finish(job.start()) == 0
     job.assert_finished()
@@ -111,6 +113,20 @@ def test_rival_runs_on_one_output_all_finish(job, pace):
     rivals = [job.start(seconds_an_image=pace * factor) for factor in (1, 1, 2)]
     assert [finish(process) for process in rivals] == [0, 0, 0], job.log.read_text()
     assert_same_rows(contents(job.output), job.clean)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_every_process_of_the_job_gives_no_traceback(job, stop):
+    process = start([*job.arguments, "--workers", 2, "--views", 400], job.log, seconds_an_image=0.1)
+    wait_until(job.part_names)
+    workers = subprocess.check_output(["pgrep", "-P", str(process.pid)]).split()
+    for worker in workers if stop == signal.SIGTERM else ():  # as Slurm does
+        os.kill(int(worker), stop)
+    os.killpg(process.pid, stop)
+    assert finish(process) == 130 and workers
+    assert job.log.read_text().splitlines()[1:] == [
+        "Stopped. Finished work is kept, and the same command resumes."
+    ]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

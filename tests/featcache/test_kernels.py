@@ -1,6 +1,9 @@
+import platform
+
 import pytest
 import torch
 
+from featcache import kernels
 from featcache.kernels import SMALLEST_PRODUCT, dot_products
 
 LAYOUTS = {
@@ -22,3 +25,25 @@ def test_large_products_are_right_whatever_the_strides(first, shape):
     for second in LAYOUTS.values():
         found = dot_products(LAYOUTS[first](a), second(b))
         assert torch.allclose(found.double(), a.double() @ b.double().T, atol=2e-4)
+
+
+@pytest.mark.parametrize("size", [4, 100], ids=["small", "large"])
+def test_gradients_pass_through_at_every_size(size):
+    a, b = torch.randn(2, size, size, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    ours, torchs = (
+        torch.autograd.grad(p.sin().sum(), (a, b)) for p in (dot_products(a, b), a @ b.T)
+    )
+    assert all(torch.allclose(x, y, atol=1e-3) for x, y in zip(ours, torchs, strict=True))
+
+
+@pytest.mark.parametrize("operator", [None, lambda rows, *_: 0 * rows], ids=["gone", "wrong"])
+def test_plain_torch_takes_over_if_a_private_operator_changes(operator, monkeypatch):
+    monkeypatch.setattr(kernels, "_pass_self_check", kernels._pass_self_check.__wrapped__)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", operator, raising=False)
+    assert not kernels.has_kernels(torch.device("cpu"), torch.float32)
+    assert torch.equal(dot_products(torch.eye(100), torch.eye(100)), torch.eye(100))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86")
+def test_the_kernels_pass_their_own_check():
+    assert kernels.has_kernels(torch.device("cpu"), torch.float32)

@@ -142,14 +142,14 @@ def test_answers_are_kept_and_a_rerun_asks_only_for_the_rest(ask, server, own_ca
     server.requests.clear()
     ask(server.url, llm_model="mock")
     assert len(server.requests) == 5 and "edited by the user" in answers.read_text()
-    with pytest.raises(FeatcacheError, match="--save"):
+    with pytest.raises(FeatcacheError, match="`save`"):
         ask(server.url, llm_model="another")
 
 
-def test_a_question_that_never_gets_an_answer_is_reported(ask, server, capsys):
+def test_a_question_that_never_gets_an_answer_is_reported(ask, server, messages):
     server.script = ["a", "b", "c", "", "", ""]
     assert ask(server.url, llm_model="mock")["contrastive"] == 5
-    assert "'blue against green'" in capsys.readouterr().err
+    assert "'blue against green'" in messages.text
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_a_question_that_never_gets_an_answer_is_reported(ask, server, capsys):
     [(401, "refused the key"), (400, r"\[key\]"), (307, "status 307"), (429, "limits the rate")],
 )
 def test_the_key_goes_to_the_named_server_and_nowhere_else(
-    ask, server, monkeypatch, tmp_path, capsys, status, says
+    ask, server, monkeypatch, tmp_path, capsys, messages, status, says
 ):
     monkeypatch.setenv("FEATCACHE_LLM_KEY", KEY)
     server.script = ["fine", status, status]
@@ -166,7 +166,7 @@ def test_the_key_goes_to_the_named_server_and_nowhere_else(
     assert {(path, headers["Authorization"]) for path, headers, _ in server.requests} == {
         ("/v1/chat/completions", f"Bearer {KEY}")
     }
-    assert KEY not in str(failure.value) + "".join(capsys.readouterr())
+    assert KEY not in str(failure.value) + messages.text + "".join(capsys.readouterr())
     assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.iterdir())
 
 

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
+import adapters
 import featcache
 from adapters.methods.registry import built_in, configured
 from featcache import FeatcacheError
 from featcache.prompts.choose import choose_prompts
-from featcache.sources.folders import Selection
-from featcache.sources.source import read_source
+from featcache.sources.source import class_names, read_source
 from tests.support.pictures import touch_images
 
 KIDNEY = "CT-KIDNEY-DATASET-Normal-Cyst-Tumor-Stone/" * 2
@@ -109,7 +109,11 @@ COOP = {
 
 
 def read(name, root):
-    return read_source(name, root, Selection(), featcache.Columns(), {})
+    return read_source(name, root)
+
+
+def classes_of(source):
+    return class_names(source.listing, {}, source.path)
 
 
 def assert_lists(name, root, expected):
@@ -120,7 +124,7 @@ def assert_lists(name, root, expected):
     }
     assert found == {path: (*meaning, "", "")[:3] for path, meaning in expected.items()}
     assert "differs in its counts" in source.listing.notes[-1]
-    sets = choose_prompts(source, [], None)
+    sets = choose_prompts(source, classes_of(source), [], None)
     assert sets["templates"].info.origin == "manifest"
     if source.manifest.prompts:
         assert all(
@@ -170,14 +174,14 @@ def test_a_manifest_reads_coops_layout(name, tmp_path):
 
 def test_imagenets_wording_follows_the_wordnet_id(tmp_path):
     touch_images(tmp_path, [f"imagenet-r/{w}/a.jpg" for w in ("n03773504", "n04008634", GOLDFISH)])
-    wording = {name.label: name.wording for name in read("imagenet-r", tmp_path).classes}
+    wording = {name.label: name.wording for name in classes_of(read("imagenet-r", tmp_path))}
     assert wording == {GOLDFISH: "goldfish", "n03773504": "missile", "n04008634": "missile"}
 
 
 def test_a_wrong_root_says_what_was_expected(tmp_path):
     with pytest.raises(FeatcacheError, match=r"expected split_zhou_Food101\.json, images"):
         read("food101", tmp_path)
-    with pytest.raises(FeatcacheError, match="--root"):
+    with pytest.raises(FeatcacheError, match="`root`"):
         read("food101", None)
 
 
@@ -191,6 +195,13 @@ def test_your_own_manifest_sets_pixels_wording_and_methods(own_images, vit, tmp_
     assert (info["name"], info["modality"], info["wording"]["RED"]) == ("mine", "ct", "crimson")
     assert info["encoder"]["identity"]["preprocessing"]["resize"] == "pad"
     assert info["settings"] == {"tcla": {"layers": 2}}
+    manifest.write_text(text.replace("RED", "rde"))
+    with pytest.raises(FeatcacheError, match="names the label 'rde'"):
+        read(manifest, None)
+    manifest.write_text(text.replace("tcla", "tlca"))
+    featcache.extract(manifest, tmp_path / "c.h5")
+    with pytest.raises(FeatcacheError, match=r"settings for 'tlca'.*Did it mean 'tcla'"):
+        adapters.adapt(tmp_path / "c.h5", method="tcla")
     manifest.write_text(text.replace("resize", "resise"))
     with pytest.raises(FeatcacheError, match=r"mine\.toml: resise"):
         read(manifest, None)

@@ -15,7 +15,7 @@ from featcache.errors import UnreadableImageError
 from featcache.pixels.decode import decode
 from featcache.pixels.geometry import clean_view, random_view
 from featcache.pixels.levels import RulesNeededError
-from featcache.pixels.rules import PixelRules, Preprocessing, ViewRecipe
+from featcache.rules import PixelRules, Preprocessing, ViewRecipe
 from tests.support.pictures import picture
 
 RGB = picture("rgb", (150, 90, 40))
@@ -35,7 +35,7 @@ def tiff(values, **options):
 
 
 def pixels(data, **rules):
-    return np.asarray(decode(data, PixelRules(**rules))).astype(int)
+    return np.asarray(decode(data, PixelRules(**rules)).convert("RGB")).astype(int)
 
 
 @pytest.mark.parametrize(
@@ -109,9 +109,9 @@ def test_many_bands_need_bands_and_a_range(count, planes):
     bands = np.stack([np.full((6, 7), 100 * band, "u2") for band in range(1, count + 1)])
     stored = bands if planes == "separate" else bands.transpose(1, 2, 0)
     data = tiff(stored, photometric="minisblack", planarconfig=planes)
-    with pytest.raises(RulesNeededError, match=r"--bands.*--range"):
+    with pytest.raises(RulesNeededError, match=r"`bands`.*`range`"):
         pixels(data)
-    with pytest.raises(RulesNeededError, match="--bands asks"):
+    with pytest.raises(RulesNeededError, match="`bands` asks"):
         pixels(data, bands=(14, 3, 2), range=(0, 2550))
     found = pixels(data, bands=(4, 3, 2), range=(0, 2550))
     assert found.shape == (6, 7, 3) and found[0, 0].tolist() == [40, 30, 20]
@@ -128,7 +128,7 @@ def test_many_bands_need_bands_and_a_range(count, planes):
 )
 def test_deep_colour_is_never_read_as_nearly_black(encode):
     data = bytes(encode(np.asarray(RGB).astype("u2") * 10))
-    with pytest.raises(RulesNeededError, match="--range"):
+    with pytest.raises(RulesNeededError, match="`range`"):
         pixels(data)
     assert (pixels(data, range=(0, 2550)) == np.asarray(RGB)).all()
 
@@ -136,7 +136,7 @@ def test_deep_colour_is_never_read_as_nearly_black(encode):
 def test_an_infrared_band_is_not_taken_for_alpha():
     values = np.dstack([np.asarray(RGB), np.zeros((36, 40), "u1")])
     data = tiff(values, photometric="rgb", extrasamples=["unspecified"])
-    with pytest.raises(RulesNeededError, match="--bands"):
+    with pytest.raises(RulesNeededError, match="`bands`"):
         pixels(data)
     assert (pixels(data, bands=(1, 2, 3)) == np.asarray(RGB)).all()
 
@@ -169,6 +169,7 @@ def test_a_truncated_file_is_never_filled_in(format):
         pixels(data[: len(data) * 2 // 3])
 
 
+@pytest.mark.filterwarnings("ignore:Image size")
 @pytest.mark.parametrize("side", [13_000, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
     data = bytearray(saved(RGB))

@@ -6,10 +6,10 @@ import pytest
 
 import featcache
 from featcache import Cache, FeatcacheError
-from featcache.extraction import extract as extract_module
 from featcache.prompts.files import read_prompt_argument
 from featcache.prompts.sets import prompt_sets
-from featcache.store.header import ClassName
+from featcache.records import ClassName
+from featcache.sources.storage import Folder
 from tests.support.caches import contents
 
 CLASSES = [
@@ -91,7 +91,7 @@ def test_a_long_prompt_is_cut_and_counted_unless_it_would_lose_the_class(
     featcache.extract(images, tmp_path / "c.h5", model=vit, prompts=tmp_path / "tail.txt")
     assert featcache.info(tmp_path / "c.h5")["prompts"]["templates"]["cut"] == 3
     (tmp_path / "head.txt").write_text("very " * 40 + "{}")
-    monkeypatch.setattr(extract_module, "scan", None)  # before any image work
+    monkeypatch.setattr(Folder, "read", None)  # before any image work
     with pytest.raises(FeatcacheError, match="would cut 'blue'"):
         featcache.extract(images, tmp_path / "d.h5", model=vit, prompts=tmp_path / "head.txt")
 
@@ -119,7 +119,7 @@ def test_prompts_are_added_with_no_images_and_outlive_a_new_extraction(own_image
         )
     for split in ("train", "val", "test"):
         shutil.rmtree(moved / split / "green")
-    featcache.extract(moved, path, model=vit)
+    featcache.extract(moved, path, model=vit, drop_missing=True)
     assert (sentences(path, "templates"), sentences(path, "descriptions")) == (
         ["so blue.", "so red."],
         ["cold", "warm"],
@@ -131,9 +131,9 @@ def test_other_weights_are_refused_and_the_cache_stays_whole(
 ):
     (tmp_path / "t.txt").write_text("so {}.")
     before = own_cache.read_bytes()
-    with pytest.raises(FeatcacheError, match=r"another encoder.*weights"):
+    with pytest.raises(FeatcacheError, match=r"different encoders: weights"):
         featcache.add_prompts(own_cache, tmp_path / "t.txt", model=str(tiny("vit", 1)))
     monkeypatch.setenv("FEATCACHE_HOME", str(tmp_path / "another machine"))
-    with pytest.raises(FeatcacheError, match="Say where it is, with --model"):
+    with pytest.raises(FeatcacheError, match="Say where it is, with `model`"):
         featcache.add_prompts(own_cache, tmp_path / "t.txt")
     assert own_cache.read_bytes() == before

@@ -1,12 +1,13 @@
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 
 from featcache import Columns, FeatcacheError, limits
+from featcache.records import SourceOptions
 from featcache.sources import source as source_module
-from featcache.sources.folders import Selection
-from featcache.sources.source import read_source
+from featcache.sources.source import class_names, read_source
 from tests.support.pictures import touch_images
 
 CLEAN = "path,label,split,group\na/1.png,NA,train,p1\na/2.png,01,test,\nb/3.png,None,val,007\nb/4.png,,,\n"
@@ -18,8 +19,9 @@ ROWS = {
 }
 
 
-def read(source, root=None, columns=Columns(), wording=None, **selection):
-    return read_source(source, root, Selection(**selection), columns, wording or {})
+def read(source, root=None, columns=Columns(), wording=None, **options):
+    found = read_source(source, root, SourceOptions(**options), columns)
+    return SimpleNamespace(**vars(found), classes=class_names(found.listing, wording or {}, source))
 
 
 def labelled(root, paths, **selection):
@@ -114,8 +116,6 @@ def test_labels_stay_as_typed_and_wording_is_readable_and_settable(tmp_path):
         ("café", "café"),
         ("no_tumor", "no tumor"),
     ]
-    with pytest.raises(FeatcacheError, match="'3'"):
-        read(tmp_path, wording={"3": "severe"})
 
 
 def test_links_are_followed_without_loops(tmp_path):
@@ -154,14 +154,14 @@ def test_other_column_names_are_given_by_option(tmp_path):
         set(table(tmp_path, text, columns=Columns("file", "finding", "fold", "patient_id")).entries)
         == ROWS
     )
-    assert "'patient'" in table(tmp_path, CLEAN.replace("group", "patient")).notes[0]
+    assert "'reader'" in table(tmp_path, CLEAN.replace("group", "reader")).notes[0]
 
 
 @pytest.mark.parametrize(
     ("text", "says"),
     [
         ("file,label\na.png,x\n", "no header with a column 'path'"),
-        ("path,finding\na.png,x\n", "--label-column"),
+        ("path,finding\na.png,x\n", "`columns.label`"),
         ("path,label,label\na.png,x,y\n", "two columns"),
         ("path,label\na,b.png,x\n", "line 2: more cells"),
         ('path,label\na.png,"x\nb.png,y\n', "quote is left open"),

@@ -10,9 +10,9 @@ import pytest
 import adapters
 import featcache
 from featcache import Cache, FeatcacheError
+from featcache.records import Record
 from featcache.store import writer
 from featcache.store.container import Container
-from featcache.store.header import Record
 from featcache.store.writer import Reserved, new_container, write_container
 
 STORED = Path(__file__).parents[1] / "data"
@@ -107,7 +107,7 @@ def test_a_file_outside_the_format_is_refused_on_opening(own_cache, replace):
 
 def test_a_newer_format_is_refused_with_advice(own_cache):
     with h5py.File(own_cache, "r+") as file:
-        file.attrs["format_version"] = np.int32(2)
+        file.attrs["format_version"] = np.int32(3)
     with pytest.raises(FeatcacheError, match="Upgrade featcache"):
         featcache.info(own_cache)
 

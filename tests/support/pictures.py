@@ -15,6 +15,15 @@ def picture(key, colour=(128, 128, 128), size=(40, 36)):
     return Image.fromarray((0.4 * smooth + 0.6 * np.array(colour)).astype(np.uint8))
 
 
+def photograph(seed, size=(160, 120)):
+    """With detail at every scale, as a real picture has."""
+    generator = np.random.default_rng(seed)
+    scales = [
+        Image.fromarray(generator.integers(0, 256, (n, n, 3), np.uint8)) for n in (3, 8, 20, 50)
+    ]
+    return Image.fromarray(np.mean([each.resize(size) for each in scales], 0).astype(np.uint8))
+
+
 def save(path, key=None, colour=(128, 128, 128), size=(40, 36)):
     path.parent.mkdir(parents=True, exist_ok=True)
     picture(path.name if key is None else key, colour, size).save(path)

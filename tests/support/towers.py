@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 SIZE = 32
 CLIP_TEXT = {"context_length": 32, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2}
 TIMM_VIT = {"img_size": SIZE, "patch_size": 8, "embed_dim": 24, "depth": 3, "num_heads": 2}
-KINDS = ("vit", "scaled", "averaged", "resnet", "biomed", "siglip", "convnext")
+KINDS = ("vit", "scaled", "averaged", "resnet", "biomed", "siglip", "convnext", "mammut")
 
 
 def _configuration(kind, folder):
@@ -25,6 +25,11 @@ def _configuration(kind, folder):
     if kind == "averaged":  # the embedding reads every patch, and the patches leave a margin
         vision = {"layers": 2, "width": 24, "head_width": 12, "patch_size": 7, "pool_type": "avg"}
         return {"vision_cfg": vision, "text_cfg": CLIP_TEXT}
+    if kind == "mammut":  # one decoder both embeds and writes text
+        vision = {"layers": 2, "width": 24, "head_width": 12, "patch_size": 8, "pool_type": "avg"}
+        decoder = CLIP_TEXT | {"width": 24, "cross_attn_ratio": 2, "pool_type": "avg_all"}
+        decoder |= {"use_pad_mask": False, "proj_type": "none"}
+        return {"vision_cfg": vision | {"output_tokens": True}, "multimodal_cfg": decoder}
     if kind == "resnet":
         vision = {"layers": [1, 2, 1, 1], "width": 8, "head_width": 32}
         return {"vision_cfg": vision, "text_cfg": CLIP_TEXT}
@@ -57,7 +62,7 @@ def save_tiny_model(kind, folder, seed=0):
     folder.mkdir(parents=True)
     config = {"embed_dim": 24, **_configuration(kind, folder)}
     config["vision_cfg"] = config["vision_cfg"] | {"image_size": SIZE}
-    if "hf_model_name" in config["text_cfg"]:
+    if "hf_model_name" in config.get("text_cfg", {}):
         _save_bert(folder)
     preprocess = {"resize_mode": "squash", "mean": [0.5] * 3, "std": [0.5] * 3}
     content = {"model_cfg": config, "preprocess_cfg": preprocess if kind == "siglip" else {}}

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import Task
-from adapters.methods.base import Adapter, Needs, Saves
+from adapters.episodes.task import Needs, Task
+from adapters.methods.base import Adapter, Saves
 from adapters.methods.class_bias import fit_class_bias, fit_temperature, imbalance, scored_sample
 from adapters.methods.held_out import held_out_folds
 from adapters.methods.layer_ridge.label_model import Verdict
@@ -20,9 +20,7 @@ from adapters.methods.layer_ridge.pilot import RIDGES, Pilot, pilot_images
 from adapters.methods.layer_ridge.prior import TextPrior, prior_terms
 from adapters.methods.layer_ridge.scaling import Scaling, depth_bands, unit_rows
 from adapters.methods.layer_ridge.solvers import Design, solver_for
-from featcache.kernels import dot_products
-from featcache.limits import refuse_past
-from featcache.store.header import EMBEDDING
+from featcache import EMBEDDING, dot_products, limits
 
 MOST_ROWS_WITH_VIEWS = 4096
 MOST_LABELS_TIMES_CLASSES = 100_000_000
@@ -43,7 +41,7 @@ class LayerRidge(Adapter):
         views: how many views of each image to use; by default, as many as 4,096 rows hold.
     """
 
-    needs = Needs(layers=True, views=True, text=False)
+    needs = Needs(layers=True, views=True, text=False, all_encoders=True)
     revision = 2
     saves = Saves.of(
         "mean_",
@@ -72,7 +70,7 @@ class LayerRidge(Adapter):
     def fit(self, task: Task) -> Self:
         size = len(task.labels) * task.classes
         unit = "labels x classes (`shots` draws fewer labels)"
-        refuse_past(MOST_LABELS_TIMES_CLASSES, size, unit, "layer-ridge")
+        limits.refuse_past(MOST_LABELS_TIMES_CLASSES, size, unit, "layer-ridge")
         views = self.views
         if views is None:
             views = max(MOST_ROWS_WITH_VIEWS // len(task.labels) - 1, 0)

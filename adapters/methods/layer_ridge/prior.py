@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from adapters.episodes.task import Task
-from featcache.kernels import dot_products
+from featcache import dot_products
 
 COSINE_SCALE = 10.0
 

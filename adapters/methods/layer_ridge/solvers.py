@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from adapters.episodes.task import members_by_size
-from featcache.kernels import dot_products
+from featcache import dot_products
 
 FLOAT64_UP_TO = 2048
 ROWS_AT_ONCE = 2048

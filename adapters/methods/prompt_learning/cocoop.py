@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, relu
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import Task
-from adapters.methods.base import Adapter, Needs, Saves
+from adapters.episodes.task import Needs, Task
+from adapters.methods.base import Adapter, Saves
 from adapters.methods.prompt_learning.context import (
     OPENING,
     ContextPrompts,

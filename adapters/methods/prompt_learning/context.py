@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from featcache.errors import FeatcacheError
+from featcache import FeatcacheError
 
 if TYPE_CHECKING:
-    from featcache.encoder.text import TextTower
+    from featcache import TextTower
 
 STAND_IN = "x"
 OPENING = "a photo of a"

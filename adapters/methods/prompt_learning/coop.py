@@ -7,8 +7,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from adapters.episodes.task import Task
-from adapters.methods.base import Needs
+from adapters.episodes.task import Needs, Task
 from adapters.methods.prompt_learning.context import ContextPrompts, announce, required, vectors_of
 from adapters.methods.training import Schedule, coop_sgd, learn_class_vectors, learnt
 from adapters.methods.zero_shot import CosineClassifier

@@ -47,7 +47,7 @@ class Server:
             or parts.query
         ):
             raise FeatcacheError(
-                f"--llm takes a plain http(s) address. Put a key in ${KEY_VARIABLE}."
+                f"`llm` takes a plain http(s) address. Put a key in ${KEY_VARIABLE}."
             )
         # OpenAI's own variables are for OpenAI, never for whichever server is named.
         is_openai = parts.hostname == "api.openai.com"
@@ -91,14 +91,14 @@ class Server:
             raise self._explained(error) from None
         if len(names) != 1:
             raise FeatcacheError(
-                f"Name one of {self._url}'s models with --llm-model: {name_some(names)}."
+                f"Name one of {self._url}'s models with `llm_model`: {name_some(names)}."
             )
         return str(names[0])
 
     def _explained(self, error: Exception) -> FeatcacheError:
         errors = self._errors
         if isinstance(error, errors.APITimeoutError):
-            cause = f"did not answer in time, in {RETRIES + 1} tries. Raise --timeout"
+            cause = f"did not answer in time, in {RETRIES + 1} tries. Raise `timeout`"
         elif isinstance(error, errors.APIConnectionError):
             cause = "cannot be reached. Check that the server is running"
         elif isinstance(error, errors.RateLimitError):

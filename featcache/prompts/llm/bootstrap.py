@@ -1,5 +1,6 @@
 """Asks a language model for what a prompt file still lacks, saving as the answers come."""
 
+import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,13 +8,15 @@ from typing import Any
 
 import tomli_w
 
-from featcache.console import progress, say
+from featcache.atomic import write_text
 from featcache.errors import FeatcacheError, name_some
 from featcache.prompts.files import read_prompt_file
 from featcache.prompts.llm import questions
 from featcache.prompts.llm.backends import Backend, Chat
-from featcache.store.atomic import write_text
-from featcache.store.header import ClassName
+from featcache.records import ClassName
+from featcache.reporting import progress
+
+log = logging.getLogger(__name__)
 
 ATTEMPTS = 3
 SAVE_EVERY_SECONDS = 2.0
@@ -39,7 +42,7 @@ def bootstrap(
         for subject, confuser in ((classes[a], classes[b]) for a, b in pairs)
         if not contrasted.get(subject.label, {}).get(confuser.label)
     ]
-    say(f"Asking {backend.name} {len(asks):,} questions. The answers go to {path}.")
+    log.info(f"Asking {backend.name} {len(asks):,} questions. The answers go to {path}.")
     unanswered, unsaved, saved_at = [], False, 0.0
     try:
         with progress("Asking", len(asks), "answers") as advance:
@@ -57,7 +60,9 @@ def bootstrap(
                 advance(1)
     except (FeatcacheError, KeyboardInterrupt):
         if saved_at or unsaved:
-            say(f"The answers so far are in {path}; the same command asks only for the rest.")
+            log.warning(
+                f"The answers so far are in {path}; the same command asks only for the rest."
+            )
         raise
     finally:
         if unsaved:
@@ -69,7 +74,7 @@ def bootstrap(
         )
         if not path.exists():
             raise FeatcacheError(report)
-        say(report)
+        log.warning(report)
 
 
 def _ask(backend: Backend, chat: Chat, subject: ClassName) -> str:
@@ -87,8 +92,8 @@ def _earlier_answers(path: Path, written_by: str) -> dict[str, Any]:
     by_pair = all(isinstance(entry, dict) for entry in (earlier.contrastive or {}).values())
     if earlier.written_by != written_by or isinstance(earlier.descriptions, list) or not by_pair:
         raise FeatcacheError(
-            f"{path} holds other prompts than those {written_by}. Choose another file with --save, "
-            "or embed this one as it is with --prompts."
+            f"{path} holds other prompts than those {written_by}. Choose another file with `save`, "
+            "or embed this one as it is with `prompts`."
         )
     return earlier.model_dump(exclude_none=True)
 

@@ -1,0 +1,16 @@
+from .comparison import Study as Study
+from .comparison import adapt as adapt
+from .contract import check_adapter as check_adapter
+from .digits import demo as demo
+from .episodes.features import Features as Features
+from .episodes.task import Needs as Needs
+from .episodes.task import Task as Task
+from .fitted.classifier import FewShotClassifier as FewShotClassifier
+from .fitted.fitting import fit as fit
+from .fitted.model import Model as Model
+from .fitted.model import load as load
+from .fitted.model import predict as predict
+from .fitted.predictions import Predictions as Predictions
+from .methods.base import Adapter as Adapter
+from .methods.base import Saves as Saves
+from .methods.registry import list_methods as list_methods

@@ -1,0 +1,217 @@
+"""`adapt`: several methods on the same draws, and the study that comes of it."""
+
+import logging
+import os
+import platform
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+import featcache
+from adapters.episodes.dataset import Dataset
+from adapters.episodes.draws import ValidationMode
+from adapters.methods.registry import MethodArgument, Settings, choose
+from adapters.study.conditions import describe_cache
+from adapters.study.folder import StudyFolder
+from adapters.study.log import StudyLog
+from adapters.study.results import Metric, Results
+from adapters.study.runner import run_jobs
+from adapters.study.sweep import Design, Sweep
+from adapters.study.tables import score_tables
+from adapters.study.target import Target, outside_target
+from featcache import Cache, FeatcacheError, limits
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+log = logging.getLogger(__name__)
+
+DEFAULT_METHODS = ("zero-shot", "tcla", "scan", "layer-ridge")
+# For a cache with no text, this stands in for those that cannot run.
+WITHOUT_TEXT = "linear-probe"
+DEFAULT_SEEDS = 5
+MOST_SEEDS = 10_000
+LIBRARIES = ("featcache", "torch", "numpy", "scipy", "scikit-learn", "h5py")
+
+AnyPath = str | os.PathLike[str]
+
+
+class Study(Results):
+    """What `adapt` found. Printed, or shown in a notebook, it gives the tables of methods by shots.
+
+    Attributes:
+        runs: A `Run` for each method, number of shots and seed; with `output`, the earlier ones too.
+        metric: The measure that the tables show.
+        report: The path of report.html, if it was written.
+    """
+
+    def __init__(self, record: StudyLog, metric: Metric, sweeps: Sequence[Sweep] = ()) -> None:
+        super().__init__(list(record.runs.values()), metric)
+        self.report: Path | None = None
+        self._record = record
+        self._samples = {sweep.name: sweep.sample() for sweep in sweeps if sweep.jobs}
+
+    def figures(self) -> dict[str, dict[str, "Figure"]]:
+        """The report's figures, by data set and then by name: `shots`, `confusion`, `recall`, ..."""
+        from adapters.report.figures import figures_of
+
+        found = figures_of(self, self._record, self._samples)
+        return {name: {each.name: each.figure for each in own} for name, own in found.items()}
+
+    def __str__(self) -> str:
+        return "\n\n".join(table.as_text() for table in score_tables(self))
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return "\n".join(
+            featcache.html_summary(t.caption, t.as_frame()) for t in score_tables(self)
+        )
+
+    def _write_report(self, folder: Path) -> None:
+        from adapters.report.page import write_report
+
+        self.report = write_report(folder, self, self._record, self._samples)
+
+
+def adapt(
+    caches: AnyPath | Sequence[AnyPath],
+    *,
+    method: MethodArgument | Sequence[MethodArgument] | None = None,
+    shots: int | Sequence[int] | None = None,
+    seeds: int = DEFAULT_SEEDS,
+    settings: Settings | None = None,
+    validation: ValidationMode = "none",
+    test: AnyPath | None = None,
+    separate_patients: bool = False,
+    label_noise: float | Sequence[float] = 0.0,
+    labels: AnyPath | Sequence[AnyPath] | None = None,
+    metric: Metric = "balanced_accuracy",
+    model: str | None = None,
+    device: str | None = None,
+    output: AnyPath | None = None,
+    report: bool = True,
+    overwrite: bool = False,
+) -> Study:
+    """Compare few-shot methods on the same draws (docs/adapt.md).
+
+    Args:
+        caches: One or several caches, or their paths.
+        method: Names from `list_methods()`, `name+option=value`, "all", classes or instances.
+        shots: Labels per class. By default those of 1, 2, 4, 8 and 16 that the data allows.
+        seeds: How many draws.
+        settings: Options by method, such as `{"tcla": {"beta": 5}}`. A list runs each value.
+        validation: Extra labels to tune on: "none", "few" (up to 4 per class) or "full".
+        test: Another cache to score on.
+        separate_patients: The test cache's patients are other people, even where their ids match.
+        label_noise: Shares of the support set's labels to make wrong.
+        labels: Tables of corrected labels, splits and groups. A later one overrides an earlier.
+        metric: The measure that the tables show.
+        model: Where the encoder is, for the methods that need its text tower.
+        device: "cpu", "cuda" or "cuda:N".
+        output: A folder to keep the study in. Runs that it holds already are kept, and not repeated.
+        report: Whether to write report.html there.
+        overwrite: Start that folder's study afresh.
+    """
+    paths, corrections = (list(map(Path, limits.listed(given))) for given in (caches, labels))
+    counts = None if shots is None else sorted(set(map(int, limits.listed(shots))))
+    noise = sorted(set(map(float, limits.listed(label_noise))))
+    _check_options(paths, counts, seeds, noise, corrections)
+    limits.require_among(get_args(ValidationMode), validation=validation)
+    limits.require_among(get_args(Metric), metric=metric)
+    on = featcache.pick_device(device, float64=True)
+
+    with ExitStack() as stack:
+        stack.enter_context(featcache.exact_float32())
+        opened = [stack.enter_context(Cache(path)) for path in paths]
+        has_text = all(cache.header.encoder.has_text for cache in opened)
+        defaults = DEFAULT_METHODS if has_text else (WITHOUT_TEXT, *DEFAULT_METHODS)
+        choices = choose(defaults if method is None else method, settings or {})
+        design = Design(choices, counts, seeds, noise, validation, strict=method is not None)
+        folder = StudyFolder(Path(output), [*paths, *corrections], overwrite) if output else None
+
+        datasets = [Dataset(cache, on, corrections, model) for cache in opened]
+        other = Dataset(stack.enter_context(Cache(test)), on) if test else None
+        sweeps = []
+        for name, dataset in zip(_names(datasets), datasets, strict=True):
+            dataset.require_classes()
+            target = outside_target(dataset, other, separate_patients) if other else Target(dataset)
+            sweeps.append(Sweep(name, dataset, target, design))
+
+        options = {
+            "method": [choice.label for choice in choices],
+            "shots": counts,
+            "seeds": seeds,
+            "settings": settings or {},
+            "validation": validation,
+            "separate_patients": separate_patients,
+            "label_noise": noise,
+            "labels": [path.name for path in corrections],
+            "metric": metric,
+            "device": str(on),
+        }
+        versions = {"python": platform.python_version()} | {n: version(n) for n in LIBRARIES}
+        described = other and describe_cache(other)
+        new = StudyLog({"options": options, "test": described, "versions": versions})
+        for sweep in sweeps:
+            sweep.announce(new)
+        try:
+            _run(sweeps, new, folder)
+        except BaseException:
+            if new.runs:
+                study = _finish(new, metric, sweeps, folder, report=False)
+                kept = f"are in {folder.path / 'results.csv'}" if folder else f"gave:\n{study}"
+                log.warning(f"Stopped. The {len(new.runs)} finished runs {kept}")
+            raise
+        return _finish(new, metric, sweeps, folder, report)
+
+
+def _check_options(
+    paths: list[Path], shots: list[int] | None, seeds: int, noise: list[float], labels: list[Path]
+) -> None:
+    limits.require_within(1, MOST_SEEDS, seeds=seeds)
+    for count in shots or ():
+        limits.require_within(1, None, shots=count)
+    for share in noise:
+        limits.require_within(0, 1, label_noise=share)
+    if not paths or len({path.resolve() for path in paths}) < len(paths):
+        raise FeatcacheError("Name at least one cache, and each only once.")
+    if labels and len(paths) > 1:
+        raise FeatcacheError("`labels` corrects one cache. Run the caches one at a time.")
+
+
+def _names(datasets: list[Dataset]) -> list[str]:
+    """Each data set's own name; where two share one, the file's."""
+    uses = Counter(dataset.info.name for dataset in datasets)
+    names = [d.info.name if uses[d.info.name] == 1 else d.cache.path.stem for d in datasets]
+    return [n if names.count(n) == 1 else f"{n} ({at})" for at, n in enumerate(names, 1)]
+
+
+def _run(sweeps: list[Sweep], new: StudyLog, folder: StudyFolder | None) -> None:
+    done = folder.joined_by(new).runs if folder else {}
+    to_do = [[job for job in sweep.jobs if sweep.key(job) not in done] for sweep in sweeps]
+    if done and folder:
+        log.info(f"{folder.path} holds {len(done):,} runs; adding {sum(map(len, to_do)):,}.")
+    with featcache.progress("Adapting", sum(map(len, to_do)), "runs") as advance:
+        for sweep, jobs in zip(sweeps, to_do, strict=True):
+            for batch in run_jobs(jobs, sweep.dataset, sweep.target, advance):
+                while batch:  # each run's scores are freed once it is recorded
+                    sweep.record(new, *batch.pop(0))
+                if folder:
+                    folder.add(new)
+
+
+def _finish(
+    new: StudyLog, metric: Metric, sweeps: list[Sweep], folder: StudyFolder | None, report: bool
+) -> Study:
+    if folder is None:
+        return Study(new, metric, sweeps)
+    with folder.locked():  # or another process's table could stand beside this one's report
+        study = Study(folder.add(new), metric, sweeps)
+        folder.write_statistics(study)
+        if report:
+            study._write_report(folder.path)
+    return study

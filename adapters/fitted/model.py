@@ -1,0 +1,274 @@
+"""A fitted model, and `predict`."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import h5py
+import numpy as np
+import torch
+
+import featcache
+from adapters.episodes.draws import NO_ROWS
+from adapters.episodes.features import CacheReader, Features
+from adapters.fitted.familiarity import Familiarity
+from adapters.fitted.model_file import Description, Saved, read_model, write_model
+from adapters.fitted.predictions import Predictions
+from adapters.methods.base import Adapter
+from adapters.methods.registry import MethodArgument, name_of
+from adapters.scores.logits import probabilities
+from adapters.scores.metrics import Metrics
+from adapters.scores.needs import Suspect
+from featcache import Cache, FeatcacheError, Skipped, limits, records
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from PIL.Image import Image
+
+    Images = str | os.PathLike[str] | Image | np.ndarray
+
+log = logging.getLogger(__name__)
+
+AnyPath = str | os.PathLike[str]
+
+
+@dataclass(repr=False, eq=False)
+class Model:
+    """A fitted method, from `fit` or `load`. The last five attributes are known only after `fit`.
+
+    Attributes:
+        adapter: The method, with what it has learnt.
+        method: Its name.
+        label_counts: The training labels of each class.
+        recalls: Each class's recall on images that were held out; None where none could be.
+        leave_one_out: The measures on those images. None unless every class has some.
+        left_out: How many images were held out.
+        suspects: The training labels that look wrong, the likeliest first.
+    """
+
+    adapter: Adapter
+    description: Description
+    familiarity: Familiarity | None
+    device: torch.device
+    method: str
+    file: Path | None = None
+    label_counts: dict[str, int] = field(default_factory=dict)
+    recalls: dict[str, float | None] = field(default_factory=dict)
+    leave_one_out: Metrics | None = None
+    left_out: int = 0
+    suspects: list[Suspect] = field(default_factory=list)
+    _encoder: tuple[object, "featcache.ImageEncoder"] | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        return [name.label for name in self.description.classes]
+
+    @property
+    def labels_used(self) -> int:
+        return self.description.labels_used
+
+    def predict(
+        self,
+        images: "Images | Sequence[Images]",
+        *,
+        root: AnyPath | None = None,
+        model: str | Sequence[str] | None = None,
+        device: str | None = None,
+        precision: str | None = None,
+    ) -> Predictions:
+        """Label images. The encoder is loaded when first needed, and then kept.
+
+        Args:
+            images: A cache; or one or a list of: a folder, a table of paths, an image file, a PIL
+                image, an array [height, width] or [height, width, bands].
+            root: The folder that a table's paths start from.
+            model: Where the encoder is, if not where the model says. A list, if it has several.
+            device, precision: For the encoder, as in `extract`.
+        """
+        is_one_array = (
+            isinstance(images, np.ndarray) and images.dtype.kind in "buif" and images.ndim < 4
+        )
+        inputs: list[Any] = [images] if is_one_array else limits.listed(images)
+        copies = [str(place) for place in limits.listed(model)]
+        with featcache.exact_float32():
+            if len(inputs) == 1 and _is_hdf5(inputs[0]):
+                with Cache(inputs[0]) as cache:
+                    predictions = self._predict_cache(cache, copies)
+            else:
+                queries = featcache.QueryImages(inputs, root)
+                predictions = self._predict_images(queries, self._loaded(copies, device, precision))
+        for path, reason in predictions.skipped[:20]:
+            log.warning(f"No prediction for {path}: {reason}")
+        return predictions
+
+    def save(self, output: AnyPath) -> None:
+        """Write one HDF5 file that `load` and `predict` read. It replaces only an earlier model."""
+        featcache.check_outputs({"model": output}, [])
+        write_model(Path(output), Saved(self.adapter, self.description, self.familiarity))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each class: its wording and, after `fit`, its labels and its held-out recall."""
+        import pandas as pd
+
+        frame = pd.DataFrame(name.model_dump() for name in self.description.classes)
+        if self.label_counts:
+            frame["labels"] = frame["label"].map(self.label_counts)
+            frame["recall"] = frame["label"].map(self.recalls).astype(float)
+        return frame
+
+    def __repr__(self) -> str:
+        return f"Model({self._title()})"
+
+    def _repr_html_(self) -> str:
+        return featcache.html_summary(self._title(), self.to_frame())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_encoder": None}
+
+    def _title(self) -> str:
+        return f"{self.method} on {self.labels_used:,} labels in {len(self.classes):,} classes"
+
+    @property
+    def _name(self) -> str:
+        return str(self.file or "The model")
+
+    def _loaded(
+        self, copies: list[str], device: str | None, precision: str | None
+    ) -> "featcache.ImageEncoder":
+        how = device, precision
+        if self._encoder is None or self._encoder[0] != how:
+            encoder = featcache.ImageEncoder(self.description.encoders, self._name, copies, *how)
+            self._encoder = how, encoder
+        return self._encoder[1]
+
+    def _predict_cache(self, cache: Cache, copies: list[str]) -> Predictions:
+        needs, encoders = self.adapter.needs, self.description.encoders
+        whose = f"{self._name} and {cache.path}"
+        records.require_same_encoders(encoders, cache.header.encoders, whose)
+        if needs.layers and not set(records.layers_of(encoders)) <= set(cache.taps):
+            raise FeatcacheError(f"{cache.path} leaves out layers that the model was fitted on.")
+        views = int(cache.view_counts.min()) if needs.query_views else 0
+        if needs.query_views and not views:
+            raise FeatcacheError(f"The model needs views of every image, which {cache.path} lacks.")
+        if needs.text_tower and not self.adapter.text_tower:
+            copy = copies[0] if copies else None
+            self.adapter.text_tower = featcache.load_text_tower(
+                encoders[0], self._name, copy, self.device
+            )
+
+        paths = list(cache.images.path)
+        rows = np.arange(len(paths))
+        features = Features(CacheReader(cache, NO_ROWS), rows, cache.taps, self.device, views)
+        scores, unfamiliar = self._score([block for _, block in features.blocks()])
+        order = sorted(range(len(paths)), key=lambda row: featcache.natural_order(paths[row]))
+        inputs = sorted([*paths, *dict(cache.skipped)], key=featcache.natural_order)
+        return self._predictions(inputs, cache.skipped, order, scores, unfamiliar)
+
+    def _predict_images(
+        self, queries: "featcache.QueryImages", encoder: "featcache.ImageEncoder"
+    ) -> Predictions:
+        needs, view_info = self.adapter.needs, self.description.views
+        views = view_info.per_test_image if needs.query_views else 0
+        if needs.query_views and not views:
+            raise FeatcacheError(
+                f"{self._name} needs views of test images. Fit it on a cache with `test_views`."
+            )
+        if needs.text_tower and encoder.text_tower:
+            self.adapter.text_tower = encoder.text_tower.to(self.device)
+        row_of: dict[str, int] = {}
+
+        def blocks() -> Iterator[Features]:
+            for hashes, layers in encoder.encode(queries, views, view_info.recipe):
+                row_of.update((sha256, len(row_of)) for sha256 in hashes)
+                tensors = {name: torch.tensor(values) for name, values in layers.items()}
+                clean = {name: values[:, 0].to(self.device) for name, values in tensors.items()}
+                crops = {name: values[:, 1:].to(self.device) for name, values in tensors.items()}
+                yield Features.of(clean, crops if views else None)
+
+        scores, unfamiliar = self._score(blocks())
+        order = [row_of[queries.hashes[path]] for path in queries.paths if path in queries.hashes]
+        skipped = [Skipped(*fault) for fault in queries.faults.items()]
+        return self._predictions(queries.paths, skipped, order, scores, unfamiliar)
+
+    def _score(self, blocks: Iterable[Features]) -> tuple[np.ndarray, np.ndarray | None]:
+        """The probabilities [images, classes], and which images are unfamiliar, if that can be told."""
+        classes, judge = len(self.classes), self.familiarity
+        scores, flags = [torch.empty(0, classes)], [torch.empty(0, dtype=torch.bool)]
+        for features in blocks:
+            scores.append(probabilities(self.adapter, features, classes))
+            if judge and set(judge.layers) <= set(features.taps):
+                flags.append(judge.unfamiliar(features).cpu())
+            else:
+                judge = None
+        return torch.cat(scores).numpy(), torch.cat(flags).numpy() if judge else None
+
+    def _predictions(
+        self,
+        inputs: list[str],
+        skipped: list[Skipped],
+        order: Sequence[int],
+        scores: np.ndarray,
+        unfamiliar: np.ndarray | None,
+    ) -> Predictions:
+        rows, faults = np.array(order, np.int64), dict(skipped)
+        return Predictions(
+            paths=[path for path in inputs if path not in faults],
+            classes=self.classes,
+            probabilities=scores[rows],
+            unfamiliar=None if unfamiliar is None else unfamiliar[rows],
+            calibrated=self.adapter.temperature_ is not None,
+            skipped=skipped,
+            inputs=inputs,
+        )
+
+
+def load(
+    path: AnyPath, *, method: MethodArgument | None = None, device: str | None = None
+) -> Model:
+    """Open a model that `fit` saved. It runs no code from the file.
+
+    Args:
+        path: The model's file.
+        method: Your own class, or `module:Class`, if the file holds one.
+        device: Where the method runs.
+    """
+    # The method's float64 was spent in fitting, but its saved tensors may still be of that type.
+    on = featcache.pick_device(None if device == "mps" else device, float64=True)
+    saved = read_model(Path(path), on, method)
+    return Model(*saved, on, name_of(type(saved.adapter)), Path(path))
+
+
+def predict(
+    fitted: AnyPath | Model,
+    images: "Images | Sequence[Images]",
+    output: AnyPath | None = None,
+    *,
+    root: AnyPath | None = None,
+    model: str | Sequence[str] | None = None,
+    method: MethodArgument | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+) -> Predictions:
+    """`load`, `Model.predict` and `Predictions.save` in one call.
+
+    Args:
+        fitted: A model, or its file.
+        images, root, model, device, precision: As for `Model.predict`.
+        output: A CSV to write.
+        method: As for `load`.
+    """
+    given = [fitted, *([] if isinstance(images, np.ndarray) else limits.listed(images))]
+    files = [path for path in given if isinstance(path, str | os.PathLike)]
+    featcache.check_outputs({"predictions": output}, files)
+    loaded = fitted if isinstance(fitted, Model) else load(fitted, method=method, device=device)
+    predictions = loaded.predict(images, root=root, model=model, device=device, precision=precision)
+    if output:
+        predictions.save(output)
+    return predictions
+
+
+def _is_hdf5(given: object) -> bool:
+    return isinstance(given, str | os.PathLike) and os.path.isfile(given) and h5py.is_hdf5(given)

@@ -1,0 +1,90 @@
+"""What a fitted model says of some images, as a table and as predictions.csv."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import featcache
+from featcache import Skipped
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, repr=False)
+class Predictions:
+    """`to_frame` has a row for every input. The other attributes cover those that could be read.
+
+    Attributes:
+        paths: The images that have a prediction. One given in memory is `<image N>`.
+        classes: The labels, in the order of the probabilities' columns.
+        probabilities: [paths, classes].
+        unfamiliar: [paths], true for an image unlike the training images, whose prediction means
+            little. None if the model cannot tell.
+        calibrated: Whether the probabilities were fitted to held-out images.
+        skipped: The path of each input that has no prediction, and the reason.
+        inputs: Every input's path, in order.
+    """
+
+    paths: list[str]
+    classes: list[str]
+    probabilities: np.ndarray
+    unfamiliar: np.ndarray | None
+    calibrated: bool
+    skipped: list[Skipped]
+    inputs: list[str]
+
+    @property
+    def labels(self) -> list[str]:
+        """The likeliest class of each of `paths`."""
+        return [self.classes[at] for at in self.probabilities.argmax(1)]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The columns of predictions.csv."""
+        import pandas as pd
+
+        frame = pd.DataFrame(self._rows(), columns=self._columns())
+        numbers = dict.fromkeys(frame.columns[2:-3], float)
+        return frame.astype(numbers | {"calibrated": "boolean", "unfamiliar": "boolean"})
+
+    def save(self, output: str | os.PathLike[str]) -> None:
+        """Write predictions.csv. It replaces only an earlier table of predictions."""
+        featcache.check_outputs({"predictions": output}, [])
+        with featcache.atomic_file(Path(output)) as file:
+            file.write(featcache.csv_text([self._columns()]).encode(errors="backslashreplace"))
+            for *cells, unfamiliar, error in self._rows():
+                row = [*cells, {True: "true", False: "false"}.get(unfamiliar), error]
+                file.write(featcache.csv_text([row]).encode(errors="backslashreplace"))
+
+    def __repr__(self) -> str:
+        return f"Predictions({self._title()})"
+
+    def _repr_html_(self) -> str:
+        return featcache.html_summary(self._title(), self.to_frame())
+
+    def _title(self) -> str:
+        parts = [f"{len(self.paths):,} images"]
+        if self.unfamiliar is not None:
+            parts.append(f"{self.unfamiliar.sum():,} unfamiliar")
+        if self.skipped:
+            parts.append(f"{len(self.skipped):,} more with no prediction")
+        return ", ".join(parts)
+
+    def _columns(self) -> list[str]:
+        names = [f"p_{label}" for label in self.classes]
+        return ["path", "label", "confidence", *names, "calibrated", "unfamiliar", "error"]
+
+    def _rows(self) -> Iterator[list[Any]]:
+        reasons, labels, at = dict(self.skipped), self.labels, 0
+        for path in self.inputs:
+            if path in reasons:
+                yield [path, *[None] * (len(self.classes) + 4), reasons[path]]
+                continue
+            shares = self.probabilities[at].astype(float).round(6).tolist()
+            unfamiliar = None if self.unfamiliar is None else bool(self.unfamiliar[at])
+            yield [path, labels[at], max(shares), *shares, self.calibrated, unfamiliar, None]
+            at += 1

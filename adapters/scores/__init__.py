@@ -1,0 +1,1 @@
+"""From a fitted method to checked scores, and from scores to measures."""

@@ -1,0 +1,37 @@
+"""Whether a cache can serve a method, and what a fitted method says of its support set."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from adapters.episodes.dataset import Dataset
+from adapters.episodes.draws import Episode
+from adapters.methods.base import Adapter
+
+
+class Suspect(NamedTuple):
+    """An image, its label, and the class that a method finds likelier, with that class's probability."""
+
+    path: str
+    label: str
+    looks_like: str
+    probability: float
+
+
+def unmet_need(adapter: Adapter, dataset: Dataset, episode: Episode) -> str:
+    """Empty if the method can be fitted on this draw."""
+    needs, encoder = adapter.needs, dataset.cache.header.encoder
+    if needs.text and not encoder.has_text:
+        return f"text, which {encoder.name} lacks"
+    if needs.layers and len(encoder.taps) == 1 and encoder.library != "arrays":
+        return "the layers, which this export leaves out"
+    fewest_shots = int(np.bincount(episode.labels, minlength=1).min())
+    return adapter.lacks(fewest_shots, dataset.support_views(episode.support))
+
+
+def suspects_of(adapter: Adapter, dataset: Dataset, episode: Episode) -> list[Suspect]:
+    paths, labels = dataset.images.path[episode.support], dataset.labels
+    return [
+        Suspect(paths[at], labels[episode.labels[at]], labels[likelier], probability)
+        for at, likelier, probability in adapter.suspects()
+    ]

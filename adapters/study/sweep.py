@@ -1,0 +1,143 @@
+"""One cache's part of a study: its planned runs, and the record of each as it finishes."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from adapters.episodes.dataset import Dataset
+from adapters.episodes.draws import Sampler, ValidationMode
+from adapters.episodes.partition import Partition
+from adapters.methods.registry import BUILT_IN, Choice
+from adapters.scores.metrics import Answers, measure
+from adapters.study.conditions import describe_cache, draw_digest
+from adapters.study.evidence import evidence_of
+from adapters.study.log import RunKey, StudyLog
+from adapters.study.results import Run
+from adapters.study.runner import Fitted, Job
+from adapters.study.schedule import draw_episodes, plan_jobs
+from adapters.study.target import Target
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Design:
+    """With no `shots`, the usual ones that the data allows. `strict` refuses a method that cannot run."""
+
+    choices: Sequence[Choice]
+    shots: Sequence[int] | None
+    seeds: int
+    label_noise: Sequence[float]
+    validation: ValidationMode
+    strict: bool
+
+
+class Sample(NamedTuple):
+    """The test images of the first draw, for a figure that shows their features."""
+
+    cache: Path
+    rows: np.ndarray
+    labels: np.ndarray
+
+
+class Sweep:
+    def __init__(self, name: str, dataset: Dataset, target: Target, design: Design) -> None:
+        self.name, self.dataset, self.target, self._design = name, dataset, target, design
+        dataset.check_settings(list(BUILT_IN))
+        partition = Partition(dataset.images, target.rows is None, target.barred)
+        self._findings = dataset.findings() + partition.findings
+        for finding in self._findings:
+            log.warning(f"{name}: {finding}")
+        sampler = Sampler(partition, dataset.labels, dataset.cache.path, design.validation)
+        label_free = not any(choice.kind.needs.labels for choice in design.choices)
+        if label_free and design.shots is None and not sampler.allows(1, range(1)):
+            episodes = [sampler.without_support()]
+        else:
+            episodes = draw_episodes(sampler, design.shots, range(design.seeds), design.label_noise)
+        self.jobs = plan_jobs(design.choices, episodes, dataset, target, design.strict)
+        # The report shows details at each method's largest shots and lowest label noise.
+        by_detail = sorted(self.jobs, key=lambda job: (job.episode.shots, -job.episode.label_noise))
+        self._detailed = {job.choice.label: _setting(job) for job in by_detail}
+
+    def key(self, job: Job) -> RunKey:
+        episode = job.episode
+        return (self.name, episode.shots, episode.seed, episode.label_noise), job.choice.label
+
+    def sample(self) -> Sample:
+        scored, rows = self.target.dataset, self.target.query(self.jobs[0].episode)
+        return Sample(Path(scored.cache), rows, scored.images.label[rows])
+
+    def announce(self, study: StudyLog) -> None:
+        """Record the conditions of every planned run, so that a conflict shows before any starts."""
+        dataset = self.dataset
+        shown = {"classes": dataset.labels, "scored_classes": self.target.dataset.labels}
+        study.caches[self.name] = describe_cache(dataset) | shown | {"findings": self._findings}
+        for job in self.jobs:
+            (draw, method), episode = self.key(job), job.episode
+            if (self.name, method) not in study.recipes:
+                options = job.choice.create(dataset.settings(job.choice.name, episode)).options
+                defaults, asked = job.choice.kind().options, job.choice.create({}).options
+                changed = {name: value for name, value in asked.items() if value != defaults[name]}
+                recipe = {"options": options, "asked": changed, "code": job.choice.code()}
+                study.recipes[self.name, method] = _as_saved(recipe)
+            if draw not in study.draws:
+                study.draws[draw] = {
+                    "draw": draw_digest(dataset, episode),
+                    "paths": list(dataset.images.path[episode.support]),
+                    "sha256": list(dataset.images.sha256[episode.support]),
+                    "labels": [dataset.labels[label] for label in episode.labels],
+                    "validation_images": len(episode.validation),
+                }
+
+    def record(self, study: StudyLog, fitted: Fitted, log_probabilities: np.ndarray) -> None:
+        job, adapter, dataset, scored = (
+            fitted.job,
+            fitted.adapter,
+            self.dataset,
+            self.target.dataset,
+        )
+        key, episode = self.key(job), job.episode
+        answers = Answers.of(log_probabilities, scored.images.label[self.target.query(episode)])
+        details: dict[str, Any] = {"chosen": adapter.notes_}
+        if self._detailed[job.choice.label] == _setting(job):
+            details["evidence"] = evidence_of(fitted, answers, dataset, self.target).model_dump()
+        notes = [
+            f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
+            for name, value in adapter.notes_.items()
+        ]
+        study.details[key] = details
+        study.runs[key] = Run(
+            dataset=self.name,
+            method=job.choice.label,
+            shots=episode.shots,
+            seed=episode.seed,
+            labels_used=len(episode.support) + len(episode.validation)
+            if adapter.needs.labels
+            else 0,
+            **vars(measure(log_probabilities, answers)),
+            calibrated=adapter.temperature_ is not None,
+            fit_seconds=round(fitted.seconds, 4),
+            label_noise=episode.label_noise,
+            wrong_labels=int((episode.labels != dataset.images.label[episode.support]).sum()),
+            validation=self._design.validation,
+            views=dataset.support_views(episode.support) if adapter.needs.views else 0,
+            queries=len(answers.labels),
+            test="" if scored is dataset else scored.info.name,
+            modality=dataset.info.modality,
+            draw=study.draws[key[0]]["draw"],
+            notes="; ".join(notes),
+        )
+
+
+def _setting(job: Job) -> tuple[int, float]:
+    return job.episode.shots, job.episode.label_noise
+
+
+def _as_saved(recipe: dict[str, Any]) -> dict[str, Any]:
+    """As it will read back, so that it equals its own saved copy."""
+    return json.loads(json.dumps(recipe, default=str))

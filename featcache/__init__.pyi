@@ -1,0 +1,46 @@
+# The public names. The first block is for users, and the second for code that builds on a cache.
+from .errors import FeatcacheError as FeatcacheError
+from .extraction.extract import extract as extract
+from .prompts.add import add_prompts as add_prompts
+from .records import Columns as Columns
+from .reporting import Progress as Progress
+from .reporting import on_progress as on_progress
+from .sharing.arrays import from_arrays as from_arrays
+from .sharing.export import export as export
+from .sharing.inspection import info as info
+from .sharing.inspection import verify as verify
+from .sources.manifests import datasets as datasets
+from .store.cache import Cache as Cache
+
+# isort: split
+from . import limits as limits
+from . import records as records
+from .atomic import atomic_file as atomic_file
+from .atomic import write_text as write_text
+from .catalogue.census import take_census as take_census
+from .catalogue.table import ImageTable as ImageTable
+from .catalogue.table import Skipped as Skipped
+from .devices import exact_float32 as exact_float32
+from .devices import pick_device as pick_device
+from .encoder.loading import load_text_tower as load_text_tower
+from .encoder.text import TextTower as TextTower
+from .errors import first_fault as first_fault
+from .errors import name_some as name_some
+from .extraction.queries import ImageEncoder as ImageEncoder
+from .extraction.queries import QueryImages as QueryImages
+from .kernels import dot_products as dot_products
+from .notebook import html_summary as html_summary
+from .outputs import check_outputs as check_outputs
+from .outputs import require_folder as require_folder
+from .records import EMBEDDING as EMBEDDING
+from .records import block_number as block_number
+from .reporting import progress as progress
+from .sharing.corrections import corrected_images as corrected_images
+from .sharing.groups import shared_images as shared_images
+from .sources.listing import natural_order as natural_order
+from .sources.manifests import is_public as is_public
+from .store.container import Container as Container
+from .store.writer import write_container as write_container
+from .terminal.summaries import aligned as aligned
+from .textfiles import csv_records as csv_records
+from .textfiles import csv_text as csv_text

@@ -1,0 +1,1 @@
+"""open_clip's encoders. Nothing outside this folder runs that library."""

@@ -1,0 +1,113 @@
+"""Settles an extraction's options: what is given, else what was said before, else the manifest's."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from featcache.encoder.loading import resolve, resolve_recorded
+from featcache.encoder.protocol import Encoder
+from featcache.errors import FeatcacheError
+from featcache.records import CacheHeader, Columns, DatasetInfo, SourceOptions, ViewInfo
+from featcache.rules import PixelRules, Preprocessing
+from featcache.sources.listing import folded, readable
+from featcache.sources.manifests import Manifest
+from featcache.sources.source import Source, class_names
+from featcache.textfiles import validated
+
+DEFAULT_MODEL = "ViT-B-16/openai"
+
+
+def given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def source_options(
+    before: CacheHeader | None, columns: Columns, wording: dict[str, str], **others: Any
+) -> SourceOptions:
+    said = _said(before)
+    options = dict(said) | given(**others)
+    options["columns"] = replace(said.columns, **given(**vars(columns)))
+    options["wording"] = said.wording | wording
+    return validated(SourceOptions, options, "The source's options")
+
+
+def pixel_rules(
+    before: CacheHeader | None, manifest: Manifest | None, **options: Any
+) -> PixelRules:
+    rules = (
+        before.encoder.identity.pixels if before else manifest.pixels if manifest else PixelRules()
+    )
+    return validated(PixelRules, rules.model_dump() | given(**options), "The pixel rules")
+
+
+def view_info(
+    before: CacheHeader | None, views: int | None, test_views: int | None, area: object
+) -> ViewInfo:
+    info = (before.views if before else ViewInfo()).model_dump()
+    info |= given(per_training_image=views, per_test_image=test_views)
+    info["recipe"] |= given(area=area)
+    return validated(ViewInfo, info, "The views")
+
+
+def chosen_encoders(
+    before: CacheHeader | None,
+    manifest: Manifest | None,
+    names: Sequence[str | Path],
+    tuned_from: str | None,
+    said: SourceOptions,
+    owner: object,
+) -> list[tuple[Encoder, Preprocessing]]:
+    recorded = before.encoders if before else []
+    if names or not recorded:
+        names = names or [(manifest and manifest.model) or DEFAULT_MODEL]
+        tuned_from = tuned_from or next((e.tuned_from for e in recorded if e.tuned_from), None)
+        encoders = [resolve(str(name), tuned_from) for name in names]
+    else:
+        encoders = [resolve_recorded(info, owner) for info in recorded]
+    if len({(encoder.name, encoder.location) for encoder in encoders}) < len(encoders):
+        raise FeatcacheError("`model` names one encoder twice.")
+    resize = said.resize or (manifest.resize if manifest else None)
+    return [(encoder, encoder.preprocessing(resize)) for encoder in encoders]
+
+
+def dataset_info(
+    before: CacheHeader | None,
+    source: Source,
+    said: SourceOptions,
+    name: str | None,
+    modality: str | None,
+    train_per_class: int | None,
+) -> DatasetInfo:
+    info: dict[str, Any] = {"name": source.name}
+    if before:
+        info = before.dataset.model_dump(exclude={"group_key"})
+    if manifest := source.manifest:
+        info |= manifest.model_dump(include={"settings", "settings_with_validation"})
+        info["modality"] = info.get("modality") or manifest.modality
+    info |= given(name=name, modality=modality, train_per_class=train_per_class)
+    info |= {
+        "modality": _one_spelling(info.get("modality", "")),
+        "train_per_class": info.get("train_per_class") or None,
+        "classes": class_names(source.listing, said.wording, source.path),
+        "split_file_sha256": source.listing.split_file_sha256,
+        "source": said,
+    }
+    return validated(DatasetInfo, info, source.path)
+
+
+def _one_spelling(modality: str) -> str:
+    """TCLA's mode and the means by modality depend on it."""
+    known = {"xray": "x-ray", "mri": "mri", "mr": "mri", "ct": "ct", "ctscan": "ct"}
+    return known.get(folded(unicodedata.normalize("NFKC", modality)), modality.strip().lower())
+
+
+def _said(before: CacheHeader | None) -> SourceOptions:
+    if before is None:
+        return SourceOptions()
+    if before.dataset.source:
+        return before.dataset.source
+    # An export, or a cache of format 1, shows only what came of what was said.
+    worded = {c.label: c.wording for c in before.dataset.classes if c.wording != readable(c.label)}
+    return SourceOptions(wording=worded, resize=before.encoder.identity.preprocessing.resize)

@@ -1,0 +1,94 @@
+"""Reads one file once, for its hash, its fingerprint and the encoders' inputs."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from featcache.catalogue.catalogue import FileFacts
+from featcache.errors import UnreadableImageError
+from featcache.pixels.decode import decode
+from featcache.pixels.dicom import patient_code
+from featcache.pixels.fingerprint import fingerprint
+from featcache.pixels.geometry import clean_view, random_view
+from featcache.pixels.levels import RulesNeededError
+from featcache.rules import CLEAN, PixelRules, Preprocessing, ViewRecipe
+from featcache.sources.files import VOLUME_SUFFIXES, is_dicom
+from featcache.sources.storage import Storage
+
+
+class Request(NamedTuple):
+    """A file, and the views of it that are wanted. If it is still as `known`, only the `missing` are.
+
+    Without `decode` it is only hashed.
+    """
+
+    path: str
+    views: Sequence[int] = ()
+    known: FileFacts | None = None
+    missing: Sequence[int] = ()
+    decode: bool = True
+
+
+class Reading(NamedTuple):
+    """`inputs` has, for each view, uint8 [height, width, 3] for each encoder.
+
+    `fault` says why there are no `facts`. With `needs_rules`, the file itself is sound.
+    """
+
+    path: str
+    facts: FileFacts | None
+    inputs: dict[int, list[np.ndarray]]
+    fault: str = ""
+    needs_rules: bool = False
+
+
+@dataclass(frozen=True)
+class Reader:
+    storage: Storage
+    rules: PixelRules
+    preprocessings: Sequence[Preprocessing]
+    recipe: ViewRecipe
+
+    def read(self, request: Request) -> Reading:
+        try:
+            return Reading(request.path, *self._read(request))
+        except (UnreadableImageError, RulesNeededError) as error:
+            return Reading(request.path, None, {}, str(error), isinstance(error, RulesNeededError))
+
+    def _read(self, request: Request) -> tuple[FileFacts, dict[int, list[np.ndarray]]]:
+        path, known = request.path, request.known
+        if path.lower().endswith(VOLUME_SUFFIXES):
+            raise UnreadableImageError("unsupported: a volume; save the slices as 2-D images")
+        stamp = self.storage.stamp(path)
+        enough_is_known = (
+            known and not request.missing and (known.fingerprint or not request.decode)
+        )
+        if known and enough_is_known and stamp and stamp == known.stamp:
+            return known, {}
+
+        if not (data := self.storage.read(path)):
+            raise UnreadableImageError("unreadable: the file is empty")
+        sha256 = hashlib.sha256(data).hexdigest()
+        facts = FileFacts(stamp, sha256, patient_code(data) if is_dicom(data) else "", b"")
+        views = request.views
+        if known and known.sha256 == sha256:
+            facts, views = facts._replace(fingerprint=known.fingerprint), request.missing
+        if not request.decode or (facts.fingerprint and not views):
+            return facts, {}
+
+        picture = decode(data, self.rules)
+        inputs = {view: self._inputs(picture, sha256, view) for view in views}
+        return facts._replace(fingerprint=facts.fingerprint or fingerprint(picture)), inputs
+
+    def _inputs(self, picture: Image.Image, sha256: str, view: int) -> list[np.ndarray]:
+        fitted = (
+            clean_view(picture, preprocessing)
+            if view == CLEAN
+            else random_view(picture, preprocessing, self.recipe, sha256, view)
+            for preprocessing in self.preprocessings
+        )
+        return [np.asarray(one if one.mode == "RGB" else one.convert("RGB")) for one in fitted]

@@ -1,0 +1,202 @@
+"""What a cache records beside its arrays: its JSON header (docs/format.md)."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+
+from featcache.errors import FeatcacheError
+from featcache.limits import MAX_CLASSES
+from featcache.rules import PixelRules, Preprocessing, Resize, ViewRecipe
+
+EMBEDDING = "embedding"
+
+PromptSetName = Literal["templates", "descriptions", "negative", "contrastive"]
+PromptOrigin = Literal["default", "manifest", "user"]
+PROMPT_SETS: tuple[PromptSetName, ...] = get_args(PromptSetName)
+
+LayerName = Annotated[str, Field(pattern=r"^(embedding|block\d{2,3}/(cls|mean))$")]
+Setting = bool | int | float | str
+GroupSource = Literal["auto", "folders", "none"]
+WITHHELD = "(name withheld)"
+
+
+def block_number(layer: str) -> int:
+    """7 for `block07/cls`, and for a second encoder's `2/block07/cls`."""
+    return int(layer.partition("block")[2].partition("/")[0])
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class ClassName(Record):
+    """A label as the user typed it, and the words that stand for it in prompts."""
+
+    label: str
+    wording: str
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names of a table's columns, for those that featcache would not find by itself.
+
+    `group` may join several with `+`, as in `site+patient_id`.
+    """
+
+    path: str | None = None
+    label: str | None = None
+    split: str | None = None
+    group: str | None = None
+
+
+class SourceOptions(Record):
+    """How the user said to read the source. The next extraction starts from these."""
+
+    columns: Columns = Columns()
+    exclude: list[str] = []
+    keep_masks: bool = False
+    groups: GroupSource = "auto"
+    classes: list[str] = []
+    wording: dict[str, str] = {}
+    resize: Resize | None = None
+
+
+class DatasetInfo(Record):
+    """`group_key` tells which key turned the groups into codes; it is empty if none did."""
+
+    name: str
+    modality: str = ""
+    classes: list[ClassName] = Field(max_length=MAX_CLASSES)
+    settings: dict[str, dict[str, Setting]] = {}
+    settings_with_validation: dict[str, dict[str, Setting]] = {}
+    train_per_class: int | None = None
+    split_file_sha256: str = ""
+    source: SourceOptions | None = None
+    group_key: str = ""
+
+    @property
+    def labels(self) -> list[str]:
+        return [name.label for name in self.classes]
+
+
+class Identity(Record):
+    """All that decides an image's features. Equal identity makes two files compatible."""
+
+    weights_sha256: str
+    architecture: str
+    activation: str
+    preprocessing: Preprocessing
+    pixels: PixelRules
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+
+    def differences(self, other: "Identity") -> str:
+        ours, theirs = self._flat(), other._flat()
+        return "; ".join(
+            f"{key} {ours[key]} against {theirs[key]}" for key in ours if ours[key] != theirs[key]
+        )
+
+    def _flat(self) -> dict[str, object]:
+        return {
+            "weights": self.weights_sha256[:16],
+            "architecture": self.architecture,
+            "activation": self.activation,
+            **self.preprocessing.model_dump(),
+            **self.pixels.model_dump(),
+        }
+
+
+class EncoderInfo(Record):
+    """`taps` is the width of each stored layer. The library `arrays` is features from elsewhere."""
+
+    name: str
+    library: str = "open_clip"
+    has_text: bool = True
+    local: bool = False
+    tuned_from: str | None = None
+    identity: Identity
+    taps: dict[LayerName, PositiveInt]
+    head_eps: float | None = None
+    logit_scale: float
+    logit_bias: float = 0.0
+
+    @field_validator("taps")
+    @classmethod
+    def _has_embedding(cls, taps: dict[str, int]) -> dict[str, int]:
+        if EMBEDDING not in taps:
+            raise ValueError("the embedding is missing")
+        return taps
+
+    def to_share(self) -> "EncoderInfo":
+        """A local encoder's folder or checkpoint is often named after its owner."""
+        return self.model_copy(update={"name": WITHHELD}) if self.local else self
+
+
+def layer_prefix(position: int) -> str:
+    """What stands before the layers' names of a cache's first, second, ... encoder."""
+    return f"{position + 1}/" if position else ""
+
+
+def layers_of(encoders: Sequence[EncoderInfo]) -> dict[str, int]:
+    """The width of every layer of every encoder."""
+    return {
+        layer_prefix(position) + layer: width
+        for position, encoder in enumerate(encoders)
+        for layer, width in encoder.taps.items()
+    }
+
+
+def require_same_encoders(
+    needed: Sequence[EncoderInfo], found: Sequence[EncoderInfo], whose: str, advice: str = ""
+) -> None:
+    """Each of `needed` must be the encoder at its position in `found`. `whose` names the two sides."""
+    for position, encoder in enumerate(needed):
+        differences = f"one lacks {encoder.name}"
+        if position < len(found):
+            differences = encoder.identity.differences(found[position].identity)
+        if differences:
+            raise FeatcacheError(
+                f"{whose} have different encoders: {differences}. {advice}".strip()
+            )
+
+
+class ViewInfo(Record):
+    recipe: ViewRecipe = ViewRecipe()
+    per_training_image: NonNegativeInt = 0
+    per_test_image: NonNegativeInt = 0
+
+
+class PromptInfo(Record):
+    origin: PromptOrigin
+    written_by: str = ""
+    templates: list[str] = []
+    cut: int = 0
+
+
+class Provenance(Record):
+    """How some of the rows were computed. Shown, and never a reason to refuse a file."""
+
+    precision: str
+    device: str
+    lowest_cosine_to_float32: float | None = None
+    versions: dict[str, str] = {}
+
+
+class CacheHeader(Record):
+    """The prompts and the head belong to the first encoder."""
+
+    dataset: DatasetInfo
+    encoder: EncoderInfo
+    more_encoders: list[EncoderInfo] = []
+    views: ViewInfo = ViewInfo()
+    prompts: dict[PromptSetName, PromptInfo]
+    provenance: list[Provenance] = []
+
+    @property
+    def encoders(self) -> list[EncoderInfo]:
+        return [self.encoder, *self.more_encoders]

@@ -1,0 +1,116 @@
+"""How the commands' results read on a terminal."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from featcache.catalogue.census import Census
+from featcache.records import block_number
+from featcache.sources.manifests import Manifest
+
+CLASSES_SHOWN = 30
+
+
+def aligned(rows: Sequence[Sequence[object]]) -> str:
+    """Plain columns: text to the left, numbers to the right."""
+    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    pads = [str.rjust if isinstance(cell, int) else str.ljust for cell in rows[-1]]
+    lines = ("  ".join(p(c, w) for p, c, w in zip(pads, row, widths, strict=True)) for row in cells)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def class_table(wording: Mapping[str, str], counts: Mapping[str, Mapping[str, int]]) -> str:
+    if not wording:
+        return "No image has a label."
+    shown = list(wording)[:CLASSES_SHOWN]
+    rows: list[list[object]] = [["class", "wording", *counts]]
+    rows += [
+        [label, wording[label], *(split[label] for split in counts.values())] for label in shown
+    ]
+    rest = f"(the first {len(shown)} are shown)" if len(wording) > len(shown) else ""
+    rows.append(
+        [f"{len(wording):,} classes", rest, *(sum(split.values()) for split in counts.values())]
+    )
+    return aligned(rows)
+
+
+def extraction_summary(census: Census, output: Path | None, size: int) -> str:
+    """With no output, it was a dry run."""
+    outcome = f"Wrote {output}:" if output else "The cache would hold"
+    total = f"{outcome} {census.images:,} images in {'' if output else 'about '}{decimal(size)}."
+    return f"{class_table(census.wording, census.counts)}\n{total}"
+
+
+def cache_summary(info: Mapping[str, Any]) -> str:
+    views = info["views"]
+    groups = f", in {info['groups']:,} groups" if info["groups"] else ""
+    rows = [
+        ("data set", ", ".join(filter(None, (info["name"], info["modality"])))),
+        ("images", f"{info['images']:,}{groups}"),
+    ]
+    if info["train_per_class"]:
+        rows.append(("cut to", f"{info['train_per_class']} training images per class"))
+    for encoder in (info["encoder"], *info["more_encoders"]):
+        rows += _encoder_rows(encoder)
+    prompts = [f"{found['sentences']:,} {name}" for name, found in info["prompts"].items()]
+    rows += [
+        (
+            "views",
+            f"{views['per_training_image']} per training image, {views['per_test_image']} per test image",
+        ),
+        ("prompts", ", ".join(prompts) or "none"),
+        ("computed in", "; ".join(dict.fromkeys(map(_run, info["provenance"])))),
+        ("file", f"{decimal(info['bytes'])}, format {info['format_version']}"),
+    ]
+    parts = aligned(rows), class_table(info["wording"], info["counts"]), "\n".join(info["findings"])
+    return "\n\n".join(filter(None, parts))
+
+
+def dataset_list(manifests: Mapping[str, Manifest]) -> str:
+    tested = {"real": "real images", "mock": "a mock tree only", None: ""}
+    rows = [
+        (n, m.modality, m.paper or "", tested[m.tested_on], m.title) for n, m in manifests.items()
+    ]
+    return aligned([("name", "modality", "paper", "layout tested on", "title"), *rows])
+
+
+def dataset_details(manifest: Manifest) -> str:
+    rows = [
+        (key, getattr(manifest, key)) for key in ("title", "source", "citation", "licence", "model")
+    ]
+    for layout in manifest.layout:
+        counts = ", ".join(f"{count:,} {what}" for what, count in layout.counts.items())
+        paths = ", ".join(layout.needed_paths)
+        rows.append(("layout", f"{layout.kind}: {paths}" + (f" ({counts})" if counts else "")))
+    return aligned(rows)
+
+
+def _encoder_rows(encoder: Mapping[str, Any]) -> list[tuple[str, str]]:
+    identity, widths = encoder["identity"], encoder["taps"]
+    features = f"embedding of {widths['embedding']}"
+    if blocks := sorted({block_number(layer) for layer in widths if "/" in layer}):
+        kinds = " and ".join(sorted({layer.partition("/")[2] for layer in widths} - {""}))
+        whole = blocks == list(range(1, len(blocks) + 1))
+        features += f"; {kinds} of blocks " + (
+            f"1 to {len(blocks)}" if whole else str(blocks)[1:-1]
+        )
+    if encoder["library"] == "arrays":
+        return [("encoder", encoder["name"]), ("features", features)]
+    preprocessing = identity["preprocessing"]
+    pixels = [f"{preprocessing['resize']} to {' x '.join(map(str, preprocessing['size']))}"]
+    pixels += [f"{rule} {value}" for rule, value in identity["pixels"].items() if value]
+    weights = f"{identity['activation']}, weights {identity['weights_sha256'][:12]}"
+    return [
+        ("encoder", f"{encoder['name']} ({weights})"),
+        ("features", features),
+        ("pixels", ", ".join(pixels)),
+    ]
+
+
+def _run(run: Mapping[str, Any]) -> str:
+    cosine = run["lowest_cosine_to_float32"]
+    deviation = "" if cosine is None else f" (lowest cosine to float32 {cosine:.6f})"
+    return f"{run['precision']} on {run['device']}{deviation}"
