@@ -123,9 +123,8 @@ def _many_files(bench: Bench) -> None:
     with patch.object(extract_module, "TowerRunner", return_value=stand_in):
         started = time.perf_counter()
         featcache.extract(folder, output, model=model, device="cpu", shard="0/1")
-    print(
-        f"{MANY_FILES:,} files: the first batch is at the encoder after {stand_in.first_batch_at - started:.1f} s"
-    )
+    waited = stand_in.first_batch_at - started
+    print(f"{MANY_FILES:,} files: the first batch is at the encoder after {waited:.1f} s")
     with patch.object(Folder, "read", autospec=True, side_effect=Folder.read) as read:
         seconds = bench.seconds(
             lambda: featcache.extract(folder, output, model=model, device="cpu")

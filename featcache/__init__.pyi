@@ -36,6 +36,7 @@ from .records import EMBEDDING as EMBEDDING
 from .records import block_number as block_number
 from .reporting import progress as progress
 from .sharing.corrections import corrected_images as corrected_images
+from .sharing.corrections import likely_slip_for as likely_slip_for
 from .sharing.groups import shared_images as shared_images
 from .sources.listing import natural_order as natural_order
 from .sources.manifests import is_public as is_public

@@ -32,7 +32,11 @@ class PixelRules(_Rules):
 
 
 class Preprocessing(_Rules):
-    """The encoder's own input: (height, width), and how a picture is fitted to it and normalised."""
+    """The encoder's own input: (height, width), and how a picture is fitted to it and normalised.
+
+    Some encoders first fit the picture to a larger size, `before_crop`, and take its centre. Where
+    the margin is odd, transformers rounds its half down, and torchvision to the even number.
+    """
 
     size: tuple[PositiveInt, PositiveInt]
     resize: Resize
@@ -40,6 +44,8 @@ class Preprocessing(_Rules):
     fill: int = 0
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
+    before_crop: tuple[PositiveInt, PositiveInt] | None = None
+    margin: Literal["even", "down"] = "even"
 
 
 class ViewRecipe(_Rules):

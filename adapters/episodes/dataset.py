@@ -41,17 +41,18 @@ class Dataset:
     ) -> None:
         self.cache, self.device, self._encoder_copy = cache, device, encoder_copy
         self.info = cache.header.dataset
-        images = featcache.corrected_images(cache, corrections)
-        kept = np.unique(images.label[images.labelled]).tolist() or range(len(cache.classes))
+        images, every_class = featcache.corrected_images(cache, corrections)
+        every_label = [name.label for name in every_class]
+        kept = np.unique(images.label[images.labelled]).tolist() or range(len(every_label))
         if classes is not None:
-            kept = list(map(cache.classes.index, classes))
-        elif emptied := sorted(set(cache.classes) - {cache.classes[at] for at in kept}):
+            kept = list(map(every_label.index, classes))
+        elif emptied := sorted(set(every_label) - {every_label[at] for at in kept}):
             log.warning(f"No image has the label {name_some(emptied)}; leaving that class out.")
         # One entry longer than the classes, so that -1 maps to itself.
-        self._renumber = np.full(len(cache.classes) + 1, NO_CLASS)
+        self._renumber = np.full(len(every_label) + 1, NO_CLASS)
         self._renumber[list(kept)] = np.arange(len(kept))
         self.images = replace(images, label=self._renumber[images.label])
-        self.classes = [self.info.classes[at] for at in kept]
+        self.classes = [every_class[at] for at in kept]
         self.labels = [name.label for name in self.classes]
         self._reader = CacheReader(cache, NO_ROWS)
 

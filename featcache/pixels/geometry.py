@@ -1,4 +1,4 @@
-"""Fits a picture to the encoder's input size: as open_clip does, or as a seeded random view."""
+"""Fits a picture to the encoder's input size: as its library does, or as a seeded random view."""
 
 import hashlib
 import math
@@ -16,26 +16,33 @@ CROP_ATTEMPTS = 10
 def clean_view(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     height, width = preprocessing.size
     kernel = preprocessing.interpolation
-    if preprocessing.resize == "squash":
-        return resized(image, (width, height), None, kernel)
-    ratios = (image.width / width, image.height / height)
     if preprocessing.resize == "pad":
-        wide, high = (max(1, round(side / max(ratios))) for side in image.size)
+        shrink = max(image.width / width, image.height / height)
+        wide, high = (max(1, round(side / shrink)) for side in image.size)
         canvas = Image.new("RGB", (width, height), (preprocessing.fill,) * 3)
         corner = ((width - wide) // 2, (height - high) // 2)
         canvas.paste(resized(image, (wide, high), None, kernel), corner)
         return canvas
-    # torchvision's Resize rounds down; open_clip's own, for oblongs, to nearest.
-    if width == height:
-        wide, high = (int(width * side / min(image.size)) for side in image.size)
-    else:
-        wide, high = (round(side / min(ratios)) for side in image.size)
-    left, top = round((wide - width) / 2), round((high - height) / 2)
+    wide, high = _size_before_crop(image, preprocessing)
+    half = math.floor if preprocessing.margin == "down" else round
+    left, top = half((wide - width) / 2), half((high - height) / 2)
     # Resampling just the centre gives the same pixels, and a thin strip cannot exhaust memory.
     across, down = image.width / wide, image.height / high
     right, bottom = (left + width) * across, (top + height) * down
     box = (left * across, top * down, min(right, image.width), min(bottom, image.height))
     return resized(image, (width, height), box, kernel)
+
+
+def _size_before_crop(image: Image.Image, preprocessing: Preprocessing) -> tuple[int, int]:
+    height, width = preprocessing.before_crop or preprocessing.size
+    if preprocessing.resize == "squash":
+        return width, height
+    # torchvision's Resize rounds down; open_clip's own, for oblongs, to nearest.
+    shorter = min(image.size)
+    if width == height:
+        return int(width * image.width / shorter), int(width * image.height / shorter)
+    shrink = min(image.width / width, image.height / height)
+    return round(image.width / shrink), round(image.height / shrink)
 
 
 def random_view(

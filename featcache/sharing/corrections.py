@@ -1,15 +1,20 @@
 """Applies corrected labels, splits and groups from a CSV, with no images at hand."""
 
+import difflib
 import logging
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from featcache.catalogue.table import UNLABELLED, ImageTable
 from featcache.errors import FeatcacheError, name_some
-from featcache.sources.listing import Entry, folded, is_absolute
+from featcache.limits import MAX_CLASSES, refuse_past
+from featcache.records import ClassName, Columns
+from featcache.sources.listing import Entry, folded, is_absolute, natural_order, readable
 from featcache.sources.source import check_splits
 from featcache.sources.tables import read_label_table
 from featcache.store.cache import Cache
@@ -17,19 +22,51 @@ from featcache.store.cache import Cache
 log = logging.getLogger(__name__)
 
 
-def corrected_images(cache: Cache, tables: Sequence[Path]) -> ImageTable:
+SHORTEST_SLIP = 5  # letters; `cat` and `car` are two classes
+
+
+class Corrected(NamedTuple):
+    """`classes` are the cache's own, and then any that the tables bring."""
+
+    images: ImageTable
+    classes: list[ClassName]
+
+
+def corrected_images(
+    cache: Cache, tables: Sequence[Path], columns: Columns = Columns()
+) -> Corrected:
     """The cache's images, with each table's labels, splits and groups applied in turn."""
-    images = cache.images
+    images, labels = cache.images, list(cache.classes)
     for path in tables:
-        images = _corrected(images, cache, path)
+        images = _corrected(images, labels, cache, path, columns)
     labelled = images.take(images.labelled)
     check_splits(list(zip(labelled.path, labelled.split, strict=True)), name_some(tables))
-    return images
+    added = [ClassName(label=new, wording=readable(new)) for new in labels[len(cache.classes) :]]
+    return Corrected(images, [*cache.header.dataset.classes, *added])
 
 
-def _corrected(images: ImageTable, cache: Cache, path: Path) -> ImageTable:
-    """Images that the file does not list, and columns that it does not have, stay as they are."""
-    table = read_label_table(path)
+def likely_slip_for(label: str, classes: Sequence[str]) -> str | None:
+    """The class that a new label is probably a mistyping of. `stage II` is none of `stage I`."""
+
+    def numbering(text: str) -> list[str]:
+        return re.findall(r"\d+|\b[ivx]+\b|\b\w\b|[+-]$", text.casefold())
+
+    def is_one_edit_from(known: str) -> bool:
+        """A letter added, dropped or changed, or two swapped. A first letter may negate: atypical."""
+        ours, theirs = folded(label), folded(known)
+        blocks = difflib.SequenceMatcher(None, ours, theirs).get_matching_blocks()
+        unmatched = max(len(ours), len(theirs)) - sum(block.size for block in blocks)
+        return ours[:1] == theirs[:1] and unmatched <= (len(ours) >= SHORTEST_SLIP)
+
+    same_number = (known for known in classes if numbering(known) == numbering(label))
+    return next(filter(is_one_edit_from, same_number), None)
+
+
+def _corrected(
+    images: ImageTable, labels: list[str], cache: Cache, path: Path, names: Columns
+) -> ImageTable:
+    """Images and columns that the file leaves out stay as they are. New classes join `labels`."""
+    table = read_label_table(path, names)
     if not table.present:
         raise FeatcacheError(f"{path} has none of the columns label, split and group.")
     if table.unused:
@@ -37,7 +74,7 @@ def _corrected(images: ImageTable, cache: Cache, path: Path) -> ImageTable:
     for note in table.notes:
         log.warning(f"{path}: {note}")
     columns = {role: getattr(images, role).copy() for role in table.present}
-    numbers = _label_numbers({entry.label for entry in table.entries}, cache, path)
+    numbers = _label_numbers({entry.label for entry in table.entries}, labels, path)
     for rows, entry in _matched(table.entries, cache, path):
         for role, column in columns.items():
             column[rows] = numbers[entry.label] if role == "label" else getattr(entry, role)
@@ -48,19 +85,24 @@ def _corrected(images: ImageTable, cache: Cache, path: Path) -> ImageTable:
     return replace(images, **columns)
 
 
-def _label_numbers(labels: set[str], cache: Cache, path: Path) -> dict[str, int]:
-    numbers = {"": UNLABELLED} | {label: at for at, label in enumerate(cache.classes)}
-    for label in labels - set(numbers):
-        alike = [
-            at for at, known in enumerate(cache.classes) if known.casefold() == label.casefold()
-        ]
-        if len(alike) != 1:
-            close = [known for known in cache.classes if folded(known) == folded(label)]
+def _label_numbers(found: set[str], labels: list[str], path: Path) -> dict[str, int]:
+    numbers = {"": UNLABELLED} | {label: at for at, label in enumerate(labels)}
+    refuse_past(MAX_CLASSES, len(found | set(labels)), "classes", path)
+    known = list(labels)
+    for label in sorted(found - set(numbers), key=natural_order):
+        alike = [at for at, other in enumerate(labels) if other.casefold() == label.casefold()]
+        if len(alike) == 1:
+            numbers[label] = alike[0]
+        elif meant := likely_slip_for(label, known):
             raise FeatcacheError(
-                f"{path}: {cache.path} has no class {label!r}, and so no prompts for it; it has "
-                f"{name_some(close or cache.classes, 10)}. A new class needs `extract()`."
+                f"{path}: there is no class {label!r}. Did you mean {meant!r}? If it is a new "
+                "class, add it with `add_prompts()` and `classes`."
             )
-        numbers[label] = alike[0]
+        else:
+            numbers[label] = len(labels)
+            labels.append(label)
+    if added := labels[len(known) :]:
+        log.warning(f"{path} brings the new classes {name_some(added)}.")
     return numbers
 
 

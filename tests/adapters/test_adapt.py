@@ -174,7 +174,7 @@ def test_corrections_change_labels_splits_and_classes(cache, tmp_path):
     ("text", "says"),
     [
         ("path,label\ntrain/red/nowhere.png,red", "holds no image 'train/red/nowhere.png'"),
-        ("path,label\ntrain/red/trainred0.png,pink", "no class 'pink'"),
+        ("path,label\ntrain/red/trainred0.png,grean", "Did you mean 'green'"),
         ("path,label\ntrain/red/trainred0.png,red\ntrain/red/trainred0.png,blue", "twice"),
         ("path,split\ntrain/red/trainred0.png,", "some labelled images have a split"),
         ("path,finding\ntrain/red/trainred0.png,red", "none of the columns"),
