@@ -72,6 +72,9 @@ Labels = Annotated[
     list[Path] | None, option(SOURCE, "A table of corrected labels, splits or groups.")
 ]
 Overwrite = Annotated[bool, option(OUTPUT, "Start afresh, and replace the output.", "--overwrite")]
+SeparatePatients = Annotated[
+    bool, option(SOURCE, "Equal ids in two caches are different people.", "--separate-patients")
+]
 Text = str | None
 Count = int | None
 
@@ -407,6 +410,9 @@ def adapt(
         ),
     ] = None,
     settings: Settings = None,
+    compare_encoders: Annotated[
+        bool, option(METHOD, "Run each on each of the cache's encoders.", "--compare-encoders")
+    ] = False,
     shots: Annotated[
         list[str] | None,
         option(DRAWS, "Labels per class.", metavar="K,K", default="those of 1,2,4,8,16 that fit"),
@@ -421,12 +427,7 @@ def adapt(
     test: Annotated[
         Path | None, option(SOURCE, "Score on another cache.", metavar="OTHER.h5")
     ] = None,
-    separate_patients: Annotated[
-        bool,
-        option(
-            SOURCE, "Its patients are other people, even where ids match.", "--separate-patients"
-        ),
-    ] = False,
+    separate_patients: SeparatePatients = False,
     output: Annotated[
         Path | None, output_option("DIR", "Add the runs to the study in this folder.")
     ] = None,
@@ -452,6 +453,7 @@ def adapt(
         shots=_numbers(shots, "--shots", int),
         seeds=seeds,
         settings=parse_settings(settings or ()),
+        compare_encoders=compare_encoders,
         validation=validation,
         test=test,
         separate_patients=separate_patients,
@@ -493,6 +495,9 @@ def demo(
 def export(
     cache: CachePath,
     output: Annotated[Path, output_option("SHARED.h5", "The copy to write.")],
+    model: Annotated[
+        Text, option(OUTPUT, "The one encoder to keep.", metavar="NAME|N", default="all")
+    ] = None,
     layers: Annotated[
         Text, option(OUTPUT, "Blocks to keep.", metavar="N,N|none", default="all")
     ] = None,
@@ -506,9 +511,32 @@ def export(
     """Write a copy to share, with codes in place of paths and groups."""
     blocks = () if layers == "none" else _numbers(layers, "--layers", int)
     written = featcache.export(
-        cache, output, layers=blocks, views=views, name=name, key=key, overwrite=overwrite
+        cache,
+        output,
+        model=model,
+        layers=blocks,
+        views=views,
+        name=name,
+        key=key,
+        overwrite=overwrite,
     )
     _print(f"Wrote {written}.")
+
+
+@command(SHARE, "merge site-a.h5 site-b.h5 -o both.h5")
+def merge(
+    caches: Annotated[list[Path], Argument(metavar="CACHE.h5...", help="Two or more caches.")],
+    output: Annotated[Path, output_option("CACHE.h5", "The cache to write.")],
+    name: Annotated[Text, option(OUTPUT, "The data set's name in results.")] = None,
+    separate_patients: SeparatePatients = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Join caches: more images under one encoder, or more encoders over the same images."""
+    with featcache.merge(
+        caches, output, name=name, separate_patients=separate_patients, overwrite=overwrite
+    ) as merged:
+        encoders = ", ".join(encoder.name for encoder in merged.header.encoders)
+        _print(f"Wrote {output}: {len(merged.images):,} images, encoded by {encoders}.")
 
 
 @command(SHARE, "verify shared.h5")

@@ -84,6 +84,7 @@ def adapt(
     shots: int | Sequence[int] | None = None,
     seeds: int = DEFAULT_SEEDS,
     settings: Settings | None = None,
+    compare_encoders: bool = False,
     validation: ValidationMode = "none",
     test: AnyPath | None = None,
     separate_patients: bool = False,
@@ -104,6 +105,7 @@ def adapt(
         shots: Labels per class. By default those of 1, 2, 4, 8 and 16 that the data allows.
         seeds: How many draws.
         settings: Options by method, such as `{"tcla": {"beta": 5}}`. A list runs each value.
+        compare_encoders: Run each method on each of the cache's encoders, on the same draws.
         validation: Extra labels to tune on: "none", "few" (up to 4 per class) or "full".
         test: Another cache to score on.
         separate_patients: The test cache's patients are other people, even where their ids match.
@@ -130,7 +132,9 @@ def adapt(
         has_text = all(cache.header.encoder.has_text for cache in opened)
         defaults = DEFAULT_METHODS if has_text else (WITHOUT_TEXT, *DEFAULT_METHODS)
         choices = choose(defaults if method is None else method, settings or {})
-        design = Design(choices, counts, seeds, noise, validation, strict=method is not None)
+        design = Design(
+            choices, counts, seeds, noise, validation, method is not None, compare_encoders
+        )
         folder = StudyFolder(Path(output), [*paths, *corrections], overwrite) if output else None
 
         datasets = [Dataset(cache, on, corrections, model) for cache in opened]

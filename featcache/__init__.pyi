@@ -9,6 +9,7 @@ from .sharing.arrays import from_arrays as from_arrays
 from .sharing.export import export as export
 from .sharing.inspection import info as info
 from .sharing.inspection import verify as verify
+from .sharing.merging.merge import merge as merge
 from .sources.manifests import datasets as datasets
 from .store.cache import Cache as Cache
 

@@ -1,9 +1,10 @@
-"""What stays on this machine: where local encoders lie, and the key that codes exported groups.
+"""What stays on this machine: where encoders and images lie, and the key that codes exported groups.
 
 A cache or a fitted model is made to be shared, so it holds neither. With a read-only home both are
 forgotten, which later costs only an error that says what to pass.
 """
 
+import hashlib
 import os
 import secrets
 from contextlib import suppress
@@ -13,14 +14,21 @@ from featcache.atomic import atomic_file, write_text
 from featcache.errors import FeatcacheError
 
 
-def remember_place(weights_sha256: str, location: str) -> None:
+def remember_place(key: str, location: str) -> None:
+    """key: the hash of an encoder's weights, or any other text that names what lies there."""
     with suppress(FeatcacheError):
-        write_text(_home() / "models" / weights_sha256, location)
+        write_text(_note(key), location)
 
 
-def recall_place(weights_sha256: str) -> str | None:
-    note = _home() / "models" / weights_sha256
-    return note.read_text(encoding="utf-8") if weights_sha256.isalnum() and note.is_file() else None
+def recall_place(key: str) -> str | None:
+    note = _note(key)
+    return note.read_text(encoding="utf-8") if note.is_file() else None
+
+
+def _note(key: str) -> Path:
+    if key.isalnum():
+        return _home() / "models" / key
+    return _home() / "places" / hashlib.sha256(os.fsencode(key)).hexdigest()
 
 
 def group_key() -> bytes:

@@ -84,6 +84,7 @@ def test_only_the_command_line_names_flags():
     "function",
     [
         *(featcache.extract, featcache.add_prompts, featcache.export, featcache.from_arrays),
+        featcache.merge,
         *(adapters.adapt, adapters.fit, adapters.predict, adapters.load, adapters.Model.predict),
         *(adapters.FewShotClassifier, adapters.check_adapter, adapters.demo),
     ],

@@ -111,31 +111,38 @@ class Dataset:
     def query_views(self, rows: np.ndarray) -> int:
         return int(self.cache.view_counts[rows].min()) if len(rows) else 0
 
-    def layers_for(self, needs: Needs) -> dict[str, int]:
-        first = self.cache.header.encoder.taps
-        if not needs.layers:
-            return {EMBEDDING: first[EMBEDDING]}
-        return self.cache.taps if needs.all_encoders else first
+    def layers_for(self, needs: Needs, encoder: int = 0) -> dict[str, int]:
+        if needs.layers and needs.all_encoders:
+            return self.cache.taps
+        own, prefix = self.cache.header.encoders[encoder].taps, records.layer_prefix(encoder)
+        return {prefix + layer: own[layer] for layer in (own if needs.layers else [EMBEDDING])}
 
     def features(self, rows: np.ndarray, needs: Needs | None = None, views: int = 0) -> Features:
         """With no `needs`, every layer is on offer."""
         layers = self.layers_for(needs) if needs else self.cache.taps
         return Features(self._reader, rows, layers, self.device, views)
 
-    def task(self, episode: Episode, needs: Needs) -> Task:
+    def task(self, episode: Episode, needs: Needs, encoder: int | None = None) -> Task:
+        """Given the position of an `encoder`, the task has that one alone."""
+        layers = self.layers_for(needs, encoder or 0)
+
+        def features(rows: np.ndarray, views: int = 0) -> Features:
+            return Features(self._reader, rows, layers, self.device, views).of_encoder(encoder)
+
         validation = None
         if len(episode.validation):
             labels = self._tensor(self.images.label[episode.validation])
-            validation = Validation(self.features(episode.validation, needs), labels)
+            validation = Validation(features(episode.validation), labels)
         views = self.support_views(episode.support) if needs.views else 0
+        has_prompts = not encoder  # they belong to the first
         return Task(
-            support=self.features(episode.support, needs, views),
+            support=features(episode.support, views),
             labels=self._tensor(episode.labels),
             groups=self.groups(episode.support),
-            prompts=self.prompts,
+            prompts=self.prompts if has_prompts else replace(self.prompts, sets={}),
             seed=episode.seed,
             modality=self.info.modality,
-            head=self.head,
+            head=self.head if has_prompts else None,
             validation=validation,
             text_tower=self._text_tower if needs.text_tower else None,
         )

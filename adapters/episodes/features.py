@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featcache import EMBEDDING, Cache, FeatcacheError, block_number
+from featcache import EMBEDDING, Cache, FeatcacheError, block_number, records
 
 REMEMBERED_BYTES = 256 * 1024**2
 SHARED_BYTES = 768 * 1024**2
@@ -75,6 +75,22 @@ class Features:
         if np.array_equal(rows, self._rows):
             taken._remembered = self._remembered
         return taken
+
+    def of_encoder(self, position: int | None) -> "Features":
+        """One encoder's layers, as if it were the only one. With no `position`, all stay."""
+        if position is None:
+            return self
+        prefix = records.layer_prefix(position)
+        own = {
+            layer.removeprefix(prefix): width
+            for layer, width in self.taps.items()
+            if (layer.startswith(prefix) if prefix else not layer[0].isdigit())
+        }
+
+        def read(layer: str, rows: np.ndarray, views: int) -> Tensor:
+            return self._read(prefix + layer, rows, views)
+
+        return Features(read, self._rows, own, self.device, self.view_count)
 
     def blocks(self) -> Iterator[tuple[slice, "Features"]]:
         size = max(1, BLOCK_ROWS // (1 + self.view_count))

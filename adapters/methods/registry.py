@@ -66,13 +66,17 @@ def name_of(kind: type[Adapter]) -> str:
 
 @dataclass(frozen=True)
 class Choice:
-    """A method as it was asked for. `label` is its name in the results."""
+    """A method as it was asked for. `label` is its name in the results.
+
+    If it has the position of an `encoder`, it is given that one alone.
+    """
 
     label: str
     name: str
     kind: type[Adapter]
     options: Mapping[str, Any]
     through_all: bool = False
+    encoder: int | None = None
 
     def create(self, defaults: Mapping[str, Any]) -> Adapter:
         """defaults: the data set's own settings, which the user's options override."""
@@ -123,6 +127,20 @@ def choose(
     for choice in choices.values():
         choice.create({})
     return list(choices.values())
+
+
+def on_each_encoder(choices: Sequence[Choice], encoders: Sequence[str]) -> list[Choice]:
+    """Each method on each encoder alone; and on all together, if it can use several."""
+    names = [name.removeprefix("hf-hub:") for name in encoders]
+    names = [n if names.count(n) == 1 else f"encoder {at}" for at, n in enumerate(names, 1)]
+    variants = []
+    for choice in choices:
+        variants += [
+            replace(choice, label=f"{choice.label} on {name}", encoder=at, through_all=True)
+            for at, name in enumerate(names)
+        ]
+        variants += [choice] * choice.kind.needs.all_encoders
+    return variants
 
 
 def choose_one(argument: MethodArgument, settings: Settings) -> Choice:

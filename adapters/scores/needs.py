@@ -18,11 +18,13 @@ class Suspect(NamedTuple):
     probability: float
 
 
-def unmet_need(adapter: Adapter, dataset: Dataset, episode: Episode) -> str:
-    """Empty if the method can be fitted on this draw."""
-    needs, encoder = adapter.needs, dataset.cache.header.encoder
+def unmet_need(adapter: Adapter, dataset: Dataset, episode: Episode, position: int = 0) -> str:
+    """Empty if the method can be fitted on this draw, with the encoder at that `position`."""
+    needs, encoder = adapter.needs, dataset.cache.header.encoders[position]
     if needs.text and not encoder.has_text:
         return f"text, which {encoder.name} lacks"
+    if needs.text and position:
+        return "text, which a cache holds for its first encoder alone"
     if needs.layers and len(encoder.taps) == 1 and encoder.library != "arrays":
         return "the layers, which this export leaves out"
     fewest_shots = int(np.bincount(episode.labels, minlength=1).min())

@@ -62,7 +62,8 @@ def evidence_of(fitted: Fitted, answers: Answers, dataset: Dataset, target: Targ
         "layers": getattr(adapter, "candidates_", []),
     }
     every = -(-len(query) // EXPLAINED_IMAGES)
-    for name, values in adapter.explain(scored.features(query[::every])).items():
+    sample = scored.features(query[::every]).of_encoder(fitted.job.choice.encoder)
+    for name, values in adapter.explain(sample).items():
         found[name] = _busiest(values.cpu().numpy()) if name == "routes" else values.tolist()
     if episode.seed == 0:
         found["mistakes"] = _mistakes(scored, query, answers)

@@ -56,15 +56,15 @@ def run_jobs(
     dataset.share_rows([job.episode for job in jobs])
     batch: list[Fitted] = []
     size, opened = 0, time.monotonic()
-    episode, tasks = None, dict[Needs, Task]()
+    episode, tasks = None, dict[tuple[Needs, int | None], Task]()
     for position, job in enumerate(jobs, 1):
         if job.episode is not episode:
             episode, tasks = job.episode, {}
         adapter = job.choice.create(dataset.settings(job.choice.name, job.episode))
-        if adapter.needs not in tasks:
-            tasks[adapter.needs] = dataset.task(job.episode, adapter.needs)
+        if (given := (adapter.needs, job.choice.encoder)) not in tasks:
+            tasks[given] = dataset.task(job.episode, *given)
         try:
-            batch.append(Fitted(job, adapter, _fit_timed(adapter, tasks[adapter.needs])))
+            batch.append(Fitted(job, adapter, _fit_timed(adapter, tasks[given])))
         except (KeyboardInterrupt, FeatcacheError):
             if batch:  # what is fitted is scored and kept; a second Ctrl-C skips even that
                 yield _score(batch, len(dataset.labels), target)
@@ -90,7 +90,10 @@ def _score(batch: list[Fitted], classes: int, target: Target) -> list[tuple[Fitt
     scores = torch.empty(len(batch), len(target.dataset.labels), len(rows))
     for block, some in features.blocks():
         for label, members in by_method.items():
-            logits = checked_logits([batch[at].adapter for at in members], some, classes, label).mT
+            offered = some.of_encoder(batch[members[0]].job.choice.encoder)
+            logits = checked_logits(
+                [batch[at].adapter for at in members], offered, classes, label
+            ).mT
             scores[members, :, block] = logits.cpu()[:, target.columns or slice(None)]
     finished = []
     for fitted, query, logits in zip(batch, queries, scores, strict=True):

@@ -66,7 +66,7 @@ def plan_jobs(
             (episode.shots, episode.label_noise): need
             for episode in episodes
             if (
-                need := unmet_need(adapter, dataset, episode)
+                need := unmet_need(adapter, dataset, episode, choice.encoder or 0)
                 or _target_lacks(adapter, dataset, episode, target)
             )
         }
@@ -81,12 +81,15 @@ def plan_jobs(
         ]
         log.warning(f"{problem}. Leaving it out{'' if nowhere else ' at ' + ', '.join(cells)}.")
         unserved |= {(choice.label, *cell) for cell in lacking}
-    return [
+    jobs = [
         Job(choice, episode)
         for episode in episodes
         for choice in choices
         if (choice.label, episode.shots, episode.label_noise) not in unserved
     ]
+    if not jobs:
+        raise FeatcacheError(f"{where} can serve none of these methods.")
+    return jobs
 
 
 def _target_lacks(adapter: Adapter, dataset: Dataset, episode: Episode, target: Target) -> str:

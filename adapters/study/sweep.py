@@ -12,7 +12,7 @@ import numpy as np
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Sampler, ValidationMode
 from adapters.episodes.partition import Partition
-from adapters.methods.registry import BUILT_IN, Choice
+from adapters.methods.registry import BUILT_IN, Choice, on_each_encoder
 from adapters.scores.metrics import Answers, measure
 from adapters.study.conditions import describe_cache, draw_digest
 from adapters.study.evidence import evidence_of
@@ -21,6 +21,7 @@ from adapters.study.results import Run
 from adapters.study.runner import Fitted, Job
 from adapters.study.schedule import draw_episodes, plan_jobs
 from adapters.study.target import Target
+from featcache import FeatcacheError
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Design:
     label_noise: Sequence[float]
     validation: ValidationMode
     strict: bool
+    compare_encoders: bool
 
 
 class Sample(NamedTuple):
@@ -59,7 +61,14 @@ class Sweep:
             episodes = [sampler.without_support()]
         else:
             episodes = draw_episodes(sampler, design.shots, range(design.seeds), design.label_noise)
-        self.jobs = plan_jobs(design.choices, episodes, dataset, target, design.strict)
+        choices, encoders = design.choices, dataset.cache.header.encoders
+        if design.compare_encoders:
+            if len(encoders) == 1:
+                raise FeatcacheError(
+                    f"{dataset.cache.path} has one encoder. Add another with `extract()` or `merge()`."
+                )
+            choices = on_each_encoder(choices, [encoder.name for encoder in encoders])
+        self.jobs = plan_jobs(choices, episodes, dataset, target, design.strict)
         # The report shows details at each method's largest shots and lowest label noise.
         by_detail = sorted(self.jobs, key=lambda job: (job.episode.shots, -job.episode.label_noise))
         self._detailed = {job.choice.label: _setting(job) for job in by_detail}

@@ -1,6 +1,8 @@
 """From a name to an encoder with its weights and its identity."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -8,11 +10,14 @@ from torch import Tensor
 from featcache import home
 from featcache.devices import exact_float32
 from featcache.encoder.protocol import Encoder
+from featcache.encoder.repository import HUB, Repository
 from featcache.encoder.text import TextTower
 from featcache.encoder.tower import Tower
 from featcache.errors import FeatcacheError
 from featcache.records import EncoderInfo, Identity, require_same_encoders
 from featcache.rules import PixelRules, Preprocessing
+
+CONFIG_FILES = ("open_clip_config.json", "config.json")
 
 
 @dataclass(frozen=True)
@@ -26,9 +31,43 @@ class LoadedEncoder:
 
 
 def resolve(name: str, tuned_from: str | None = None) -> Encoder:
+    """Each library is imported only if it is the one, since each takes seconds."""
+    if name.startswith(HUB):
+        return _from_repository(Repository.on_hub(name))
+    folder = Path(name.removeprefix("local-dir:")).expanduser()
+    if any((folder / file).is_file() for file in CONFIG_FILES):
+        return _from_repository(Repository.in_folder(folder))
+    if folder.exists():
+        raise FeatcacheError(
+            f"`model={name}` is not a folder with an {' or a '.join(CONFIG_FILES)}. For a bare "
+            "checkpoint, write ARCH/PATH and add `tuned_from`."
+        )
     from featcache.encoder.open_clip import encoder as open_clip
 
-    return open_clip.resolve(name, tuned_from)
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not open_clip.is_own_name(name):
+        return _from_repository(Repository.on_hub(name))
+    return open_clip.from_name(name, tuned_from)
+
+
+def _from_repository(repository: Repository) -> Encoder:
+    """open_clip comes first: where a repository serves timm too, timm's half has no text."""
+    for_open_clip, for_the_others = CONFIG_FILES
+    if stated := repository.json(for_open_clip):
+        from featcache.encoder.open_clip.encoder import from_repository
+
+        return from_repository(repository, stated)
+    stated = repository.json(for_the_others)
+    if "architecture" in stated:
+        from featcache.encoder.timm import TimmEncoder
+
+        return TimmEncoder(repository, stated)
+    if "model_type" in stated:
+        from featcache.encoder.transformers.encoder import TransformersEncoder
+
+        return TransformersEncoder(repository, stated)
+    raise FeatcacheError(
+        f"{repository.name} has no configuration for open_clip, timm or transformers. Check the spelling."
+    )
 
 
 def resolve_recorded(recorded: EncoderInfo, owner: object, name: str | None = None) -> Encoder:

@@ -3,13 +3,14 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import nn
 
 from featcache.encoder.text import TextTower
 from featcache.encoder.tower import Tower
 from featcache.rules import Preprocessing, Resize
+from featcache.textfiles import validated
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,22 @@ class Encoder(Protocol):
 
     def untrained_tower(self) -> Tower:
         """For its shapes alone. It reads no weights."""
+
+
+def chosen_preprocessing(own: dict[str, Any], resize: Resize | None, name: str) -> Preprocessing:
+    """An encoder's `own` settings. Another way to `resize` fills the input, with no margin cut off."""
+    settings = own | {"resize": resize or own["resize"]}
+    cuts_nothing = tuple(own.get("before_crop", ())) == tuple(own["size"])
+    if cuts_nothing or settings["resize"] != own["resize"]:
+        settings["before_crop"] = None
+    return validated(Preprocessing, settings, f"The preprocessing of {name}")
+
+
+def values_sha256(network: nn.Module) -> str:
+    """Of the weights without their names or order, which change between a library's releases."""
+    tensors = (values for values in network.state_dict().values() if values.is_floating_point())
+    digests = (hashlib.sha256(values.float().contiguous().numpy().data) for values in tensors)
+    return hashlib.sha256(b"".join(sorted(digest.digest() for digest in digests))).hexdigest()
 
 
 def weights_sha256(network: nn.Module) -> str:

@@ -24,7 +24,16 @@ CUDA_BATCH, OTHER_ACCELERATORS_BATCH = 256, 32
 # A CPU is fastest while a batch's activations stay in its cache.
 CPU_IMAGES_PER_THREAD, CPU_TOKENS_PER_THREAD, LARGEST_CPU_BATCH = 2, 400, 32
 IMAGES_COMPARED = 8
-LIBRARIES = ("featcache", "torch", "open_clip_torch", "timm", "pillow", "pydicom", "h5py")
+LIBRARIES = (
+    "featcache",
+    "torch",
+    "open_clip_torch",
+    "timm",
+    "transformers",
+    "pillow",
+    "pydicom",
+    "h5py",
+)
 # Only CUDA has an exception of its own for this.
 OUT_OF_MEMORY = ("out of memory", "invalid buffer size", "can't allocate memory")
 

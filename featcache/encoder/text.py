@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from featcache.devices import exact_float32
+from featcache.encoder.hub import OFFLINE_ADVICE
+from featcache.errors import FeatcacheError
 from featcache.reporting import progress
 
 SENTENCES_PER_BATCH = 32
@@ -17,11 +19,17 @@ class TextTower:
     """Each library's subclass supplies `tokenize` and `_encode_tokens`."""
 
     def __init__(
-        self, network: Any, vocabulary: nn.Module, tokenizer: Any, context_length: int
+        self, network: Any, vocabulary: nn.Module, tokenizer: Any, context_length: int, name: str
     ) -> None:
         self.network, self.tokenizer, self.context_length = network, tokenizer, context_length
         self._vocabulary = vocabulary
         self.device = torch.device("cpu")
+        # With no vocabulary file, transformers makes a tokenizer that reads every word as unknown.
+        if set(self.word_ids("a")) == set(self.word_ids("photo")):
+            raise FeatcacheError(
+                f"The tokenizer of {name} has no vocabulary, so every prompt would read alike. Add "
+                f"its vocab.txt or tokenizer.json. {OFFLINE_ADVICE}"
+            )
 
     def to(self, device: torch.device) -> Self:
         self.network, self.device = self.network.to(device), device

@@ -1,22 +1,93 @@
-"""timm's networks."""
+"""Encoders from timm. They have no text tower."""
 
+import json
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import timm
 from torch import nn
 
-from featcache.encoder.tower import Tokens
+from featcache.encoder.hub import explained
+from featcache.encoder.protocol import Weights, chosen_preprocessing, values_sha256
+from featcache.encoder.repository import Repository
+from featcache.encoder.tower import Tokens, Tower
 from featcache.errors import FeatcacheError
+from featcache.rules import Preprocessing, Resize
+
+RESIZE_MODES = {"center": "crop", "squash": "squash"}
+
+
+@dataclass
+class TimmEncoder:
+    """`config` is the repository's config.json. The embedding is timm's, with no classifier."""
+
+    repository: Repository
+    config: dict[str, Any]
+    library: str = "timm"
+    tuned_from: str | None = None
+    activation: str = "its own"
+    name: str = field(init=False)
+    location: str | None = field(init=False)
+    architecture: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.name, self.location = self.repository.name, self.repository.location
+        shape = {"architecture": self.config["architecture"], **self.config.get("model_args", {})}
+        self.architecture = json.dumps(shape, sort_keys=True)
+
+    def preprocessing(self, resize: Resize | None) -> Preprocessing:
+        own = timm.data.resolve_model_data_config(self._untrained)
+        size = own["input_size"][1:]
+        settings = {
+            "size": size,
+            "before_crop": [math.floor(side / own["crop_pct"]) for side in size],
+            "resize": RESIZE_MODES.get(own["crop_mode"]),
+            "interpolation": own["interpolation"],
+            "mean": own["mean"],
+            "std": own["std"],
+        }
+        return chosen_preprocessing(settings, resize, self.name)
+
+    def load(self) -> Weights:
+        if self.repository.is_local:
+            self.repository.only_checkpoint(self.repository.checkpoints())
+        network = self._network(pretrained=True)
+        return Weights(values_sha256(network), Tower(network, *timm_blocks(network)))
+
+    def untrained_tower(self) -> Tower:
+        return Tower(self._untrained, *timm_blocks(self._untrained))
+
+    @cached_property
+    def _untrained(self) -> Any:
+        return self._network(pretrained=False)
+
+    def _network(self, *, pretrained: bool) -> Any:
+        # UNI says that it has a LayerScale at the top of its configuration, where timm does not look.
+        layer_scale = self.config.get("init_values")
+        with explained(self.name):
+            network = timm.create_model(
+                self.repository.address, pretrained, init_values=layer_scale
+            )
+        # Asked for no classifier while it loads, timm would stop checking for missing weights.
+        network.reset_classifier(0)
+        return network.eval().requires_grad_(False)
 
 
 def timm_blocks(trunk: Any) -> tuple[list[nn.Module], Tokens | None]:
-    if hasattr(trunk, "blocks") and hasattr(trunk, "patch_embed"):
+    channels_first = getattr(trunk, "output_fmt", "NCHW") != "NHWC"
+    if channels_first and hasattr(trunk, "blocks") and hasattr(trunk, "patch_embed"):
         has_class_token = getattr(trunk, "cls_token", None) is not None
         leading = getattr(trunk, "num_prefix_tokens", int(has_class_token))
         patches = getattr(trunk.patch_embed, "num_patches", None) or 256
         return list(trunk.blocks), Tokens(leading, has_class_token, patches)
-    if hasattr(trunk, "stages") and all(hasattr(stage, "blocks") for stage in trunk.stages):
-        return [block for stage in trunk.stages for block in stage.blocks], None
+    stages = getattr(trunk, "stages", ())
+    if channels_first and stages and all(hasattr(stage, "blocks") for stage in stages):
+        return [block for stage in stages for block in stage.blocks], None
+    if isinstance(trunk, timm.models.ResNet):
+        return [*trunk.layer1, *trunk.layer2, *trunk.layer3, *trunk.layer4], None
     raise FeatcacheError(
-        f"featcache cannot read the layers of a {type(trunk).__name__}. It knows open_clip's ViT "
-        "and ResNet, and timm's ViT and ConvNeXt families."
+        f"featcache cannot read the layers of a {type(trunk).__name__}. Of timm's families it knows "
+        "ViT, ConvNeXt and ResNet."
     )

@@ -12,7 +12,7 @@ from featcache.atomic import write_text
 from featcache.catalogue.table import Skipped
 from featcache.errors import FeatcacheError, name_some
 from featcache.outputs import check_outputs
-from featcache.records import EMBEDDING, CacheHeader, ViewInfo, block_number
+from featcache.records import EMBEDDING, CacheHeader, ViewInfo, block_number, layers_of
 from featcache.sharing.groups import coded_groups
 from featcache.sources.manifests import is_public
 from featcache.store.cache import Cache
@@ -26,6 +26,7 @@ def export(
     cache: str | os.PathLike[str],
     output: str | Path,
     *,
+    model: str | int | None = None,
     layers: Sequence[int] | None = None,
     views: bool = True,
     name: str | None = None,
@@ -37,6 +38,7 @@ def export(
     Args:
         cache: The cache to copy.
         output: The copy to write.
+        model: Of several encoders, the one to keep: its name, or its place counted from 1.
         layers: The numbers of the blocks to keep: None for all, empty for the embedding alone.
         views: Whether to keep the views.
         name: The data set's name in the copy. By default it is the output's.
@@ -59,8 +61,10 @@ def export(
         ]
         own_name = opened.header.dataset.name
         default_name = own_name if is_public(own_name) else target.stem
-        header = _shared_header(opened, layers, views, name or default_name, group_key)
-        rewrite(opened, target, header, coded, skipped, opened.all_prompts())
+        header = opened.header if model is None else _with_one_encoder(opened, str(model))
+        header = _shared_header(header, opened.path, layers, views, name or default_name, group_key)
+        prompts = {set_name: opened.prompts(set_name) for set_name in header.prompts}
+        rewrite(opened, target, header, coded, skipped, prompts)
     if key:
         rows = zip(coded.path, original.path, coded.group, original.group, strict=True)
         write_text(
@@ -73,14 +77,36 @@ def export(
     return target
 
 
+def _with_one_encoder(cache: Cache, wanted: str) -> CacheHeader:
+    encoders = cache.header.encoders
+    found = [
+        encoder
+        for place, encoder in enumerate(encoders, 1)
+        if wanted in (str(place), encoder.name, encoder.name.removeprefix("hf-hub:"))
+    ]
+    if len(found) != 1:
+        listed = ", ".join(f"{place} ({e.name})" for place, e in enumerate(encoders, 1))
+        raise FeatcacheError(f"`model={wanted}`: the encoders of {cache.path} are {listed}.")
+    changes: dict[str, object] = {"more_encoders": []}
+    if found[0] is not encoders[0]:  # the prompts and the head are the first encoder's
+        alone = found[0].model_copy(update={"has_text": False, "head_eps": None})
+        changes |= {"encoder": alone, "prompts": {}}
+    return cache.header.model_copy(update=changes)
+
+
 def _shared_header(
-    cache: Cache, layers: Sequence[int] | None, views: bool, name: str, group_key: str
+    header: CacheHeader,
+    path: object,
+    layers: Sequence[int] | None,
+    views: bool,
+    name: str,
+    group_key: str,
 ) -> CacheHeader:
-    header = cache.header
-    blocks = {block_number(layer) for layer in cache.taps if not layer.endswith(EMBEDDING)}
+    stored = layers_of(header.encoders)
+    blocks = {block_number(layer) for layer in stored if not layer.endswith(EMBEDDING)}
     if unknown := set(layers or ()) - blocks:
         raise FeatcacheError(
-            f"{cache.path} has no block {name_some(sorted(unknown))}. `info()` lists them."
+            f"{path} has no block {name_some(sorted(unknown))}. `info()` lists them."
         )
 
     def is_kept(layer: str) -> bool:

@@ -6,13 +6,14 @@ Patient numbers are easy to try one by one, so the code is keyed by a secret tha
 import hashlib
 import hmac
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from featcache import home
 from featcache.catalogue.table import ImageTable
-from featcache.errors import FeatcacheError
+from featcache.errors import FeatcacheError, name_some
 from featcache.store.cache import Cache
 
 FORMAT_1_CODE = re.compile(r"group-[0-9a-f]{12}-\d+")
@@ -29,9 +30,8 @@ def coded_groups(cache: Cache, images: ImageTable) -> tuple[np.ndarray, str]:
         patient: patient and "group-" + hmac.new(key, patient.encode(), "sha256").hexdigest()[:20]
         for patient in set(images.patient)
     }
-    return np.array([codes[p] for p in images.patient], object), hashlib.sha256(key).hexdigest()[
-        :16
-    ]
+    key_name = hashlib.sha256(key).hexdigest()[:16]
+    return np.array([codes[patient] for patient in images.patient], object), key_name
 
 
 def group_key_of(cache: Cache) -> str:
@@ -42,22 +42,32 @@ def group_key_of(cache: Cache) -> str:
     return cache.header.dataset.group_key
 
 
+def comparable_groups(
+    caches: Sequence[Cache], tables: Sequence[ImageTable], separate_patients: bool
+) -> tuple[list[np.ndarray], str]:
+    """Each table's groups, equal only for the same patient; and the name of any key behind them."""
+    if separate_patients:  # each cache's own groups still hold, so they are only told apart
+        return [
+            np.array([group and f"cache {number}/{group}" for group in table.group], object)
+            for number, table in enumerate(tables, 1)
+        ], ""
+    grouped = [cache for cache, table in zip(caches, tables, strict=True) if any(table.patient)]
+    if not any(map(group_key_of, grouped)):
+        return [table.group for table in tables], ""
+    coded = list(map(coded_groups, caches, tables))
+    keys = {key for groups, key in coded if any(groups)}
+    if len(keys) > 1:
+        raise FeatcacheError(
+            f"The patients of {name_some(cache.path for cache in grouped)} cannot be compared: they "
+            "were coded on different machines, or by featcache 0.1. Export them on one machine or, "
+            "if they have no patient in common, pass `separate_patients`."
+        )
+    return [groups for groups, _ in coded], keys.pop()
+
+
 def shared_images(
     cache: Cache, images: ImageTable, other: Cache, others: ImageTable, separate_patients: bool
 ) -> np.ndarray:
     """Mask of the `images` of `cache` that share a picture or a patient with `others` of `other`."""
-    if separate_patients:  # each side's own groups still hold, so they are only told apart
-        apart = np.array([patient and f"other {patient}" for patient in others.patient], object)
-        return images.overlapping_other(replace(others, group=apart))
-    both_have_groups = any(images.patient) and any(others.patient)
-    if both_have_groups and (group_key_of(cache) or group_key_of(other)):
-        ours, our_key = coded_groups(cache, images)
-        theirs, their_key = coded_groups(other, others)
-        if our_key != their_key:
-            raise FeatcacheError(
-                f"The patients of {cache.path} and {other.path} cannot be compared: they were coded "
-                "on different machines, or by featcache 0.1. Export both on one machine or, if the "
-                "two have no patient in common, pass `separate_patients`."
-            )
-        images, others = replace(images, group=ours), replace(others, group=theirs)
-    return images.overlapping_other(others)
+    (ours, theirs), _ = comparable_groups([cache, other], [images, others], separate_patients)
+    return replace(images, group=ours).overlapping_other(replace(others, group=theirs))

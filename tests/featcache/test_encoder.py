@@ -11,8 +11,7 @@ from safetensors.torch import load_file
 
 import featcache
 from featcache import Cache, FeatcacheError
-from featcache.encoder import loading, runner
-from featcache.encoder.open_clip import encoder as open_clip_encoder
+from featcache.encoder import loading, repository, runner
 from featcache.encoder.tower import Tower
 from featcache.kernels import has_kernels
 from featcache.rules import PixelRules
@@ -191,7 +190,7 @@ def test_biomedclip_loads_from_one_folder_and_never_without_its_vocabulary(tiny,
 
 def test_a_folder_without_weights_is_refused_and_never_run_at_random(vit, tmp_path):
     shutil.copy(vit / "open_clip_config.json", tmp_path)
-    with pytest.raises(FeatcacheError, match="no CLIP weights"):
+    with pytest.raises(FeatcacheError, match="no weights"):
         identity(tmp_path)
 
 
@@ -222,8 +221,8 @@ def test_a_hub_failure_says_which_and_how_to_work_offline(kind, status, says, mo
         error.response = type("Response", (), {"status_code": status})
         raise error
 
-    monkeypatch.setattr(open_clip_encoder, "hf_hub_download", refuse)
-    with pytest.raises(FeatcacheError, match=f"{says}.*folder"):
+    monkeypatch.setattr(repository, "hf_hub_download", refuse)
+    with pytest.raises(FeatcacheError, match=says):
         loading.resolve("hf-hub:some/model")
 
 

@@ -1,4 +1,4 @@
-"""Tiny random models of every kind of tower, saved as local open_clip folders."""
+"""Tiny random models of every kind of tower, saved as local folders."""
 
 import json
 import string
@@ -11,6 +11,8 @@ SIZE = 32
 CLIP_TEXT = {"context_length": 32, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2}
 TIMM_VIT = {"img_size": SIZE, "patch_size": 8, "embed_dim": 24, "depth": 3, "num_heads": 2}
 KINDS = ("vit", "scaled", "averaged", "resnet", "biomed", "siglip", "convnext", "mammut")
+OTHER_KINDS = ("hf-clip", "hf-siglip", "hf-dinov2", "hf-registers", "hf-vit", "hf-resnet")
+OTHER_KINDS += ("timm-vit", "timm-resnet")
 
 
 def _configuration(kind, folder):
@@ -58,8 +60,67 @@ def _save_bert(folder):
     config.save_pretrained(folder)
 
 
+def _transformers_model(family, folder):
+    import transformers as hf
+
+    sizes = {"hidden_size": 24, "num_attention_heads": 2, "num_hidden_layers": 3}
+    vision = sizes | {"intermediate_size": 32, "image_size": SIZE, "patch_size": 8}
+    square = {"height": SIZE, "width": SIZE}
+    cropped = hf.BitImageProcessor(size={"shortest_edge": 37}, crop_size=square)
+    text = sizes | {"intermediate_size": 32, "vocab_size": 90, "max_position_embeddings": 40}
+    text |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+    if family in ("clip", "siglip"):
+        _save_bert(folder)
+    if family == "clip":
+        config = hf.CLIPConfig(text_config=text, vision_config=vision, projection_dim=16)
+        return hf.CLIPModel(config), hf.CLIPImageProcessor(size=SIZE, crop_size=square)
+    if family == "siglip":
+        config = hf.SiglipConfig(text_config=text, vision_config=vision)
+        return hf.SiglipModel(config), hf.SiglipImageProcessor(size=square)
+    if family == "dinov2":
+        return hf.Dinov2Model(hf.Dinov2Config(**vision | {"image_size": 64})), cropped
+    if family == "registers":
+        return hf.Dinov2WithRegistersModel(hf.Dinov2WithRegistersConfig(**vision)), cropped
+    if family == "vit":
+        return hf.ViTForImageClassification(hf.ViTConfig(**vision)), hf.ViTImageProcessor(
+            size=square
+        )
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 1])
+    return hf.ResNetForImageClassification(config), hf.ConvNextImageProcessor(size=SIZE)
+
+
+def _save_timm(family, folder):
+    import timm
+
+    architecture, arguments = {
+        "vit": ("vit_small_patch14_reg4_dinov2", TIMM_VIT | {"init_values": 0.5}),
+        "resnet": ("resnet10t", {"channels": [8, 16, 16, 24], "num_classes": 5}),
+    }[family]
+    inputs = {"input_size": [3, SIZE, SIZE], "crop_pct": 0.9, "interpolation": "bicubic"}
+    inputs |= {"num_classes": arguments.get("num_classes", 0)}
+    config = {"architecture": architecture, "model_args": arguments, "pretrained_cfg": inputs}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(
+        timm.create_model(architecture, **arguments).state_dict(), folder / "model.safetensors"
+    )
+
+
 def save_tiny_model(kind, folder, seed=0):
     folder.mkdir(parents=True)
+    library, _, family = kind.partition("-")
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        if library == "timm":
+            _save_timm(family, folder)
+        elif library == "hf":
+            for part in _transformers_model(family, folder):
+                part.save_pretrained(folder)
+        else:
+            _save_open_clip(kind, folder)
+    return folder
+
+
+def _save_open_clip(kind, folder):
     config = {"embed_dim": 24, **_configuration(kind, folder)}
     config["vision_cfg"] = config["vision_cfg"] | {"image_size": SIZE}
     if "hf_model_name" in config.get("text_cfg", {}):
@@ -67,14 +128,11 @@ def save_tiny_model(kind, folder, seed=0):
     preprocess = {"resize_mode": "squash", "mean": [0.5] * 3, "std": [0.5] * 3}
     content = {"model_cfg": config, "preprocess_cfg": preprocess if kind == "siglip" else {}}
     (folder / "open_clip_config.json").write_text(json.dumps(content))
-    with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
-        model = open_clip.create_model(f"local-dir:{folder}", pretrained_text=False)
-        # Fresh norms and biases are 1 and 0, which would hide a mistake in folding them.
-        for name, values in model.visual.state_dict().items():
-            if values.ndim == 1 and values.is_floating_point():
-                values += 0.2 * torch.rand_like(values) + 0.5 * name.endswith("bn3.weight")
-        model.logit_scale.data.fill_(4.6052)
+    model = open_clip.create_model(f"local-dir:{folder}", pretrained_text=False)
+    # Fresh norms and biases are 1 and 0, which would hide a mistake in folding them.
+    for name, values in model.visual.state_dict().items():
+        if values.ndim == 1 and values.is_floating_point():
+            values += 0.2 * torch.rand_like(values) + 0.5 * name.endswith("bn3.weight")
+    model.logit_scale.data.fill_(4.6052)
     weights = {name: values.contiguous() for name, values in model.state_dict().items()}
     save_file(weights, folder / "open_clip_model.safetensors")
-    return folder

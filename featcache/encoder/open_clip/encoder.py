@@ -7,28 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import open_clip
-from huggingface_hub import hf_hub_download
 from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transform import PreprocessCfg, merge_preprocess_dict
 from open_clip.transformer import VisionTransformer
 from torch import Tensor
 
-from featcache.encoder.hub import OFFLINE_ADVICE, explained
+from featcache.encoder.hub import explained
 from featcache.encoder.open_clip.resnet import ResNetTower
 from featcache.encoder.open_clip.text import OpenClipText
 from featcache.encoder.open_clip.vit import VitTower
-from featcache.encoder.protocol import Weights, shown_path, weights_sha256
+from featcache.encoder.protocol import Weights, chosen_preprocessing, shown_path, weights_sha256
+from featcache.encoder.repository import PLAIN_CHECKPOINTS, Repository
 from featcache.encoder.timm import timm_blocks
 from featcache.encoder.tower import Tower
 from featcache.errors import FeatcacheError, name_some
 from featcache.rules import Preprocessing, Resize
-from featcache.textfiles import read_json, validated
 
 CONFIG_FILE = "open_clip_config.json"
 RESIZE_MODES = {"shortest": "crop", "longest": "pad", "squash": "squash"}
-CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
-# A repository publishes the same weights under both.
-PUBLISHED_CHECKPOINTS = ["open_clip_model.safetensors", "open_clip_pytorch_model.bin"]
 TRAINING_ONLY = ("timm_model_pretrained", "timm_drop", "timm_drop_path", "patch_dropout")
 
 
@@ -63,13 +59,13 @@ class OpenClipEncoder:
         size = self.config["vision_cfg"].get("image_size", 224)
         settings = {
             "size": (size, size) if isinstance(size, int) else size,
-            "resize": resize or RESIZE_MODES.get(merged["resize_mode"]),
+            "resize": RESIZE_MODES.get(merged["resize_mode"]),
             "interpolation": "bilinear" if merged["interpolation"] == "bilinear" else "bicubic",
             "fill": merged["fill_color"],
             "mean": merged["mean"],
             "std": merged["std"],
         }
-        return validated(Preprocessing, settings, f"The preprocessing of {self.name}")
+        return chosen_preprocessing(settings, resize, self.name)
 
     def load(self) -> Weights:
         with explained(self.name):
@@ -94,10 +90,15 @@ class OpenClipEncoder:
                 self.open_clip_name, self.pretrained, require_pretrained=True, **options
             )
         # open_clip would miss a .pt, take the first of several, and ask the hub for BERT's shape.
-        folder = Path(self.open_clip_name.removeprefix("local-dir:"))
-        checkpoint, text = _only_checkpoint(folder), self.config.get("text_cfg") or {}
-        if "hf_model_name" in text and "model_type" in _json_if_there(folder / "config.json"):
-            own_text = {"hf_model_name": str(folder), "hf_model_pretrained": False}
+        folder = Repository.in_folder(Path(self.open_clip_name.removeprefix("local-dir:")))
+        # A whole repository also holds the weights as other libraries name them.
+        names = folder.checkpoints()
+        checkpoint = folder.only_checkpoint(
+            [n for n in names if n not in PLAIN_CHECKPOINTS] or names
+        )
+        text = self.config.get("text_cfg") or {}
+        if "hf_model_name" in text and "model_type" in folder.json("config.json"):
+            own_text = {"hf_model_name": folder.place, "hf_model_pretrained": False}
             options["text_cfg"] = text | own_text
         network = open_clip.create_model(self.open_clip_name, load_weights=False, **options)
         open_clip.load_checkpoint(network, str(checkpoint), strict=True, weights_only=True)
@@ -121,18 +122,29 @@ def _tower(visual: Any) -> Tower:
     return ResNetTower(visual) if isinstance(visual, ModifiedResNet) else _TimmTower(visual)
 
 
-def resolve(name: str, tuned_from: str | None) -> OpenClipEncoder:
-    if name.startswith("hf-hub:"):
-        with explained(name):
-            config_file = Path(hf_hub_download(name.removeprefix("hf-hub:"), CONFIG_FILE))
-        return OpenClipEncoder(name, name, None, *_read_config(config_file))
-    folder = Path(name.removeprefix("local-dir:")).expanduser()
-    if (folder / CONFIG_FILE).is_file():
-        configs, location = _read_config(folder / CONFIG_FILE), str(folder.absolute())
-        return OpenClipEncoder(shown_path(folder), f"local-dir:{folder}", None, *configs, location)
+def from_repository(repository: Repository, stated: dict[str, Any]) -> OpenClipEncoder:
+    """stated: the content of its open_clip_config.json."""
+    config, preprocess = stated.get("model_cfg"), stated.get("preprocess_cfg", {})
+    if not isinstance(config, dict) or not {"embed_dim", "vision_cfg"} <= set(config):
+        raise FeatcacheError(
+            f"The {CONFIG_FILE} of {repository.name} has no model_cfg with an embed_dim and a "
+            "vision_cfg."
+        )
+    name, address = repository.name, repository.address
+    return OpenClipEncoder(name, address, None, config, preprocess, repository.location)
+
+
+def is_own_name(name: str) -> bool:
+    """Whether ARCH/TAG or ARCH/CHECKPOINT is meant, even if one half is mistyped."""
+    architecture, _, weights = name.partition("/")
+    known_tags = {tag for _, tag in open_clip.list_pretrained()}
+    return architecture in open_clip.list_models() or weights.lower() in known_tags
+
+
+def from_name(name: str, tuned_from: str | None) -> OpenClipEncoder:
     architecture, _, weights = name.partition("/")
     if architecture not in open_clip.list_models():
-        raise _unknown_architecture(name, folder)
+        raise _unknown_architecture(name)
     tags = open_clip.list_pretrained_tags_by_model(architecture)
     if weights.lower() in tags:
         tag = weights.lower()
@@ -168,41 +180,8 @@ def _tag_config(architecture: str, tag: str) -> tuple[dict[str, Any], dict[str, 
     return config, settings
 
 
-def _read_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    content = _json_if_there(path)
-    config = content.get("model_cfg")
-    if not isinstance(config, dict) or not {"embed_dim", "vision_cfg"} <= set(config):
-        raise FeatcacheError(f"{path} has no model_cfg with an embed_dim and a vision_cfg.")
-    return config, content.get("preprocess_cfg", {})
-
-
-def _json_if_there(path: Path) -> dict[str, Any]:
-    content = read_json(path) if path.is_file() else None
-    return content if isinstance(content, dict) else {}
-
-
-def _only_checkpoint(folder: Path) -> Path:
-    names = sorted(path.name for path in folder.iterdir() if path.suffix in CHECKPOINT_SUFFIXES)
-    if not names:
-        raise FeatcacheError(f"{folder} holds no CLIP weights. {OFFLINE_ADVICE}")
-    # A whole repository also holds the weights as other libraries name them.
-    ours = [
-        name for name in names if name not in ("model.safetensors", "pytorch_model.bin")
-    ] or names
-    if len(ours) > 1 and ours != PUBLISHED_CHECKPOINTS:
-        raise FeatcacheError(f"{folder} holds several checkpoints: {name_some(ours)}. Keep one.")
-    return folder / ours[0]
-
-
-def _unknown_architecture(name: str, folder: Path) -> FeatcacheError:
-    if folder.exists():
-        return FeatcacheError(
-            f"`model={name}` is not a folder with an {CONFIG_FILE}. For a bare checkpoint, write "
-            "ARCH/PATH and add `tuned_from`."
-        )
+def _unknown_architecture(name: str) -> FeatcacheError:
     known = [f"{architecture}/{tag}" for architecture, tag in open_clip.list_pretrained()]
     close = difflib.get_close_matches(name, known, 3)
     hint = f" Did you mean {name_some(close)}?" if close else ""
-    return FeatcacheError(
-        f"`model={name}` is not ARCH/TAG, hf-hub:ORG/REPO or a local open_clip folder.{hint}"
-    )
+    return FeatcacheError(f"`model={name}` is not ARCH/TAG, ORG/REPO or a folder.{hint}")

@@ -6,9 +6,7 @@ from typing import Any
 import open_clip
 from torch import Tensor, nn
 
-from featcache.encoder.hub import OFFLINE_ADVICE
 from featcache.encoder.text import TextTower, without_spare_padding
-from featcache.errors import FeatcacheError
 
 
 class OpenClipText(TextTower):
@@ -25,13 +23,7 @@ class OpenClipText(TextTower):
             # Under a causal mask, nothing after the end token reaches it.
             self._is_causal = network.text_pool_type == "argmax"
             self._padding = 0 if self._is_causal else None
-        super().__init__(network, vocabulary, tokenizer, tokenizer.context_length)
-        # With no vocabulary file, transformers makes a tokenizer that reads every word as unknown.
-        if self.word_ids("a") == self.word_ids("photo"):
-            raise FeatcacheError(
-                f"The tokenizer of {name} has no vocabulary, so every prompt would read alike. Add "
-                f"its vocab.txt or tokenizer.json. {OFFLINE_ADVICE}"
-            )
+        super().__init__(network, vocabulary, tokenizer, tokenizer.context_length, name)
 
     def tokenize(self, sentences: Sequence[str]) -> Tensor:
         tokens = self.tokenizer(list(sentences))

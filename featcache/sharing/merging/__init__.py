@@ -1,0 +1,1 @@
+"""`merge`: several caches into one, with no images and no encoder."""
