@@ -59,7 +59,8 @@ def refit_and_score(adapter: Adapter, task: Task, fitted_on: Tensor, scored: Ten
     copy = type(adapter)(**adapter.options)
     copy.text_tower = task.text_tower
     copy.fit(task.take(fitted_on.nonzero()[:, 0]))
-    images = task.support.take(scored.nonzero()[:, 0])
+    views = None if adapter.needs.query_views else 0  # as new images would come
+    images = task.support.take(scored.nonzero()[:, 0], views=views)
     with torch.no_grad():
         return torch.cat([copy.logits(block).float() for _, block in images.blocks()])
 

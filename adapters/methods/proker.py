@@ -94,6 +94,7 @@ class ProKeR(Adapter):
         roots = weights.sqrt()[:, None]
         for beta in torch.linspace(self.least_beta, self.most_beta, self.betas).tolist():
             kernel = (beta * (cosines - 1)).exp()
+            # (1/B + K / lambda)^-1 = R (I + R K R / lambda)^-1 R, where B = R^2 is the weights.
             spectrum, axes = torch.linalg.eigh(roots * kernel * roots.T)
             axes = roots * axes
             kernel_on_axes = (beta * (affinity - 1)).exp() @ axes  # [queries, keys]

@@ -111,7 +111,7 @@ class Tcla(Adapter):
         residual = (task.one_hot() - zero_shot).double()  # eq. 16
         strength = task.shots / (task.shots + 1) if conservative else 1.0  # mu of eq. 20
         basis = self._support_basis(list(self.prototypes_.values()), features)
-        self.correction_ = self._correction(basis, residual, task.labels, strength)
+        self.correction_ = self._correction(basis, residual, task.balance, strength)
 
         # For the temperature, the prototypes and the ridge are fitted again without each fold.
         # The layers, the sample weights and the text stay as they are.
@@ -124,7 +124,11 @@ class Tcla(Adapter):
                 for layer, rows in zip(self.layers_, features, strict=True)
             ]
             basis = self._support_basis(prototypes, features)
-            correction = self._correction(basis[kept], residual[kept], task.labels[kept], strength)
+            # A fold can take half of a rare class, whose other half must then weigh twice as much.
+            balance = (
+                task.balance[kept] if task.equal_classes else balanced_weights(task.labels[kept])
+            )
+            correction = self._correction(basis[kept], residual[kept], balance, strength)
             out = ~kept & known
             left_out[out] = zero_shot[out] + basis[out] @ correction  # eq. 19
 
@@ -241,14 +245,14 @@ class Tcla(Adapter):
         return self._basis(affinities).T
 
     def _correction(
-        self, basis: Tensor, residual: Tensor, labels: Tensor, strength: float
+        self, basis: Tensor, residual: Tensor, balance: Tensor, strength: float
     ) -> Tensor:
         """mu eta W of eq. 19: [classes, classes]."""
         if self.stage != "d":  # the ablation adds the sharp basis as it is
             return torch.eye(basis.shape[1], device=basis.device)
         # Weighted least squares, or the ridge would all but ignore a rare class. The weights are
         # all 1 for equal classes, which is the paper's case.
-        roots = balanced_weights(labels, torch.float64).sqrt()[:, None]
+        roots = balance.double().sqrt()[:, None]
         mapping = residual_map(roots * basis, roots * residual, self.ridge)
         return strength * mapping.float()
 
