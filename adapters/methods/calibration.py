@@ -65,13 +65,14 @@ def _class_bias(adapter: Adapter, task: Task, logits: Tensor, labels: Tensor) ->
     A class with one label, or one group, has no held-out image of its own. Its bias lets it claim
     the other classes' images as readily as it does when the method is fitted on equal classes.
     """
-    bias = fit_class_bias(logits, labels)
+    bias = fit_class_bias(logits, labels, task.counts)
     scored = torch.bincount(labels, minlength=task.classes) > 0
     if not scored.all() and (equal := _on_equal_draws(adapter, task, scored)):
         equal_mean, equal_spread = _margins(*equal, scored)
         mean, spread = _margins(logits + bias, labels, scored)
         wanted_mean = equal_mean / equal_spread * spread
-        bias = torch.where(scored, bias, wanted_mean - mean)
+        lift = (wanted_mean - mean).clamp(min=0)  # having few labels is no reason to be held back
+        bias = torch.where(scored, bias, lift)
     return imbalance(task.counts) * bias
 
 

@@ -1,7 +1,9 @@
 """A temperature, and a bias for each class, fitted to held-out logits."""
 
 import math
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -12,7 +14,8 @@ from adapters.methods.held_out import enough_of_each_class
 SHARPNESS_RANGE = (1e-2, 1e4)
 BISECTIONS = 16
 LABEL_SMOOTHING = 0.02  # keeps the fit finite when no held-out image is wrong
-BIAS_PENALTY = 0.003
+BIAS_PENALTY = 0.003  # keeps it finite when the logits say nothing
+DEVIATION_SPREAD = 1.0  # in log odds: how far a class is expected to be from the trend
 MOST_STEPS = 50
 # Of the largest class to the smallest. At this ratio, 63% of the bias is applied; at 2, 95%.
 FADING_RATIO = 1.5
@@ -54,16 +57,20 @@ def scored_sample(held_out: Tensor, task: Task) -> tuple[Tensor, Tensor]:
     return held_out[rows].float(), task.labels[rows]
 
 
-def fit_class_bias(logits: Tensor, labels: Tensor) -> Tensor:
+def fit_class_bias(logits: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
     """What to add to held-out logits [rows, classes] for the least log loss with classes alike.
 
+    The bias is a trend in the log of the support's `counts` [classes], which all classes share,
+    plus each class's own deviation, which is trusted more the more rows it has.
     Returns [classes], summing to zero. A class with no rows takes no part, and gets zero.
     """
     bias = logits.new_zeros(logits.shape[1])
-    present, labels = labels.unique(return_inverse=True)
+    present, labels, rows_per_class = labels.unique(return_inverse=True, return_counts=True)
     if len(present) < 2:
         return bias
     shares = balanced_weights(labels) / len(labels)
+    log_counts = counts[present].log()
+    rarity = log_counts.mean() - log_counts  # [classes]
 
     # Methods' logits differ a thousandfold in scale, so the fit works on standardised ones.
     logits = logits[:, present] - logits[:, present].mean(1, keepdim=True)
@@ -72,24 +79,38 @@ def fit_class_bias(logits: Tensor, labels: Tensor) -> Tensor:
     spread = (shares @ centred.square()).mean().sqrt().clamp(min=1e-12)
     standardised = centred / spread
 
-    offsets = torch.zeros_like(class_means, requires_grad=True)
-    log_sharpness = logits.new_zeros((), requires_grad=True)
-    optimiser = torch.optim.LBFGS(
-        [offsets, log_sharpness], max_iter=MOST_STEPS, line_search_fn="strong_wolfe"
-    )
+    def offsets_of(values: Tensor) -> Tensor:
+        """values: the log of the sharpness, the trend's slope, and then the deviations."""
+        return values[1] * rarity + values[2:]
 
-    def loss() -> Tensor:
-        optimiser.zero_grad()
-        sharpness = log_sharpness.clamp(max=math.log(SHARPNESS_RANGE[1])).exp()
+    def loss(values: Tensor) -> Tensor:
+        sharpness = values[0].clamp(max=math.log(SHARPNESS_RANGE[1])).exp()
+        offsets, deviations = offsets_of(values), sharpness * values[2:]
         calibrated = sharpness * (standardised + offsets)
         losses = cross_entropy(
             calibrated, labels, reduction="none", label_smoothing=LABEL_SMOOTHING
         )
-        total = shares @ losses + BIAS_PENALTY * offsets.square().mean()
-        total.backward()
-        return total.detach()
+        # A normal prior. The losses are means over each class's rows, so it is divided by those.
+        of_deviations = (deviations / DEVIATION_SPREAD).square() / 2 / rows_per_class
+        return shares @ losses + of_deviations.mean() + BIAS_PENALTY * offsets.square().mean()
 
-    optimiser.step(loss)
-    fitted = spread * offsets.detach() - class_means
+    best = _minimum(loss, start=logits.new_zeros(2 + len(present)))
+    fitted = spread * offsets_of(best) - class_means
     bias[present] = fitted - fitted.mean()
     return bias
+
+
+def _minimum(loss: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
+    """By SciPy's L-BFGS, since the first use of any of torch's optimisers takes seconds."""
+    from scipy.optimize import minimize
+
+    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+        values = torch.tensor(point).to(start).requires_grad_()
+        with torch.enable_grad():
+            found = loss(values)
+        (gradient,) = torch.autograd.grad(found, values)
+        return float(found.detach()), gradient.cpu().double().numpy()
+
+    first, options = start.cpu().double().numpy(), {"maxfun": MOST_STEPS}
+    result = minimize(loss_and_gradient, first, jac=True, method="L-BFGS-B", options=options)
+    return torch.tensor(result.x).to(start)

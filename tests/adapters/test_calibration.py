@@ -164,8 +164,18 @@ def test_the_bias_undoes_a_known_shift_at_any_scale(scale):
     logits = 2 * torch.eye(3)[labels] + torch.randn(len(labels), 3, generator=generator)
     shift = torch.tensor([-3.0, 2.0, 1.0])
     assert torch.allclose(
-        fit_class_bias(scale * (logits + shift), labels) / scale, -shift, atol=0.1
+        fit_class_bias(scale * (logits + shift), labels, labels.bincount()) / scale,
+        -shift,
+        atol=0.1,
     )
+
+
+def test_many_classes_of_two_labels_share_their_evidence():
+    generator = torch.Generator().manual_seed(0)
+    counts = torch.tensor([2, 10] * 30)
+    labels, lean = torch.repeat_interleave(counts), torch.tensor([-0.5, 0.5] * 30)
+    logits = 3 * torch.eye(60)[labels] + torch.randn(len(labels), 60, generator=generator) + lean
+    assert (fit_class_bias(logits, labels, counts) + lean).abs().mean() < 0.15
 
 
 def test_the_bias_fades_as_the_classes_become_equal():

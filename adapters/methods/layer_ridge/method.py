@@ -204,7 +204,8 @@ class LayerRidge(Adapter):
         """Weighs the labels of the `known` images, and names those that are likelier wrong than not."""
         logits, labels = left_out[known], task.labels[known]
         if not task.equal_classes:  # or all of a rare class's labels would look wrong
-            logits += imbalance(task.counts) * fit_class_bias(*scored_sample(left_out, task))
+            bias = fit_class_bias(*scored_sample(left_out, task), task.counts)
+            logits += imbalance(task.counts) * bias
         verdict = Verdict.of(logits, labels, task.counts)
 
         probability, likeliest = verdict.beliefs.max(1)

@@ -62,6 +62,7 @@ def left_out_residuals(inverse: Tensor, duals: Tensor, members: Iterable[Tensor]
 
 def add_lower_gram(gram: Tensor, vectors: Tensor) -> None:
     """gram += vectors @ vectors.T, skipping the blocks above the diagonal, which Cholesky ignores."""
+    vectors = vectors.contiguous()  # on slices of a transpose, oneDNN is a hundred times slower
     step = max(256, len(vectors) // 8)
     for start in range(0, len(vectors), step):
         end = start + step
