@@ -115,7 +115,15 @@ def test_a_few_clean_labels_are_left_alone_and_never_called_wrong_for_certain():
         robust, trusting = (LayerRidge(robust=r, ridge=0.1).fit(task) for r in (True, False))
         assert torch.equal(robust.logits(query), trusting.logits(query))
         surest += [probability for *_, probability in robust.suspects()]
-    assert len(surest) <= 6 and max(surest, default=0) < 0.9
+    assert surest and max(surest) < 0.9 and np.mean(surest) < 0.5
+
+
+def test_one_wrong_label_among_a_few_is_named_but_not_as_certain():
+    task = SyntheticSet(3).task([8] * 3, LayerRidge.needs)
+    wrong = task.labels.clone()
+    wrong[0] = (wrong[0] + 1) % 3
+    ((at, other, probability),) = LayerRidge().fit(replace(task, labels=wrong)).suspects()
+    assert (at, other) == (0, task.labels[0]) and 0.1 < probability < 0.97
 
 
 def test_a_rare_classs_labels_are_not_taken_for_wrong():

@@ -22,6 +22,9 @@ PRESUMPTION_OF_NO_NOISE = 2.0
 # labels, so a low rate of noise needs odds of about 150 to 1. A high rate is rarely an accident.
 EVIDENCE_FOR_LOW_RATE, EVIDENCE_FOR_HIGH_RATE = 5.0, 1.0
 HIGH_RATE = 0.15
+# One wrong label among a few proves no noise. It is still worth checking if, supposing at least
+# this rate, another class has this probability.
+SUSPICIOUS_RATE, WORTH_CHECKING = 0.05, 0.8
 NEGLIGIBLE = 1e-4
 
 
@@ -53,35 +56,49 @@ class Verdict:
 
     noise: float  # the likeliest share of wrong labels, or 0 if hard images could explain it
     beliefs: Tensor  # [images, classes]: the probability of each true class, given the label too
+    likeliest: Tensor  # [images]: a suspect's likelier class, and any other image's label
 
     @classmethod
     def of(cls, logits: Tensor, labels: Tensor, counts: Tensor) -> "Verdict":
         """logits: [images, classes], free of any lean to large classes. counts: [classes]."""
-        images, classes = logits.shape
         likelihoods = label_likelihoods(logits, labels, NOISE_RATES)
         # A rare class's image is still one piece of evidence, so no weight passes 1.
         evidence = log_evidence(likelihoods, balanced_weights(labels).clamp(max=1), NOISE_RATES)
         by_rate = evidence.amax(1)
-        likeliest = NOISE_RATES[int(by_rate.argmax())]
-        needed = EVIDENCE_FOR_HIGH_RATE if likeliest >= HIGH_RATE else EVIDENCE_FOR_LOW_RATE
-        noise = likeliest if by_rate.max() - by_rate[0] > needed else 0.0
+        rate = NOISE_RATES[int(by_rate.argmax())]
+        needed = EVIDENCE_FOR_HIGH_RATE if rate >= HIGH_RATE else EVIDENCE_FOR_LOW_RATE
+        noise = rate if by_rate.max() - by_rate[0] > needed else 0.0
 
-        # A few labels fit many rates and sharpnesses. The best of those alone would claim
-        # certainty, so all are averaged by how likely they are.
         evidence[1:] -= PRESUMPTION_OF_NO_NOISE
-        shares = evidence.flatten().softmax(0).view_as(evidence)  # [rates, sharpnesses]
-        mistakes = logits.new_tensor(NOISE_RATES)[:, None] / (classes - 1)  # p(label | other class)
-        # Bayes' rule, but for its factor p(class | image): [sharpnesses, images].
-        factors = ((shares * mistakes)[:, :, None] / likelihoods).sum(0)
-        others = torch.zeros_like(logits)
-        for at in (shares[1:].sum(0) > NEGLIGIBLE).nonzero()[:, 0].tolist():
-            others.addcmul_((SHARPNESSES[at] * logits).softmax(1), factors[at, :, None])
-        others.scatter_(1, labels[:, None], 0.0)
-        own = (1 - others.sum(1, keepdim=True)).clamp(min=0)
+        beliefs = _true_classes(logits, labels, counts, likelihoods, evidence)
+        evidence[: NOISE_RATES.index(SUSPICIOUS_RATE)] = -torch.inf
+        if_noisy, likeliest = _true_classes(logits, labels, counts, likelihoods, evidence).max(1)
+        probability = beliefs.gather(1, likeliest[:, None])[:, 0]
+        convincing = (probability > 0.5) | (if_noisy > WORTH_CHECKING)
+        return cls(noise, beliefs, torch.where(convincing, likeliest, labels))
 
-        # The logits take classes to be equally common, which would overrate a rarer one.
-        others *= (counts / counts[labels, None]).clamp(max=1)
-        others /= others.sum(1, keepdim=True) + own
-        others *= (images + 1) / (images + 2)  # Laplace's rule: n labels cannot show more than this
-        own = 1 - others.sum(1, keepdim=True)
-        return cls(noise, others.scatter_(1, labels[:, None], own))
+
+def _true_classes(
+    logits: Tensor, labels: Tensor, counts: Tensor, likelihoods: Tensor, evidence: Tensor
+) -> Tensor:
+    """[images, classes]: the probability of each true class, given the image and its label.
+
+    A few labels fit many rates and sharpnesses. The best of those alone would claim certainty, so
+    all are averaged by their log `evidence`, [rates, sharpnesses].
+    """
+    images, classes = logits.shape
+    shares = evidence.flatten().softmax(0).view_as(evidence)
+    mistakes = logits.new_tensor(NOISE_RATES)[:, None] / (classes - 1)  # p(label | other class)
+    # Bayes' rule, but for its factor p(class | image): [sharpnesses, images].
+    factors = ((shares * mistakes)[:, :, None] / likelihoods).sum(0)
+    others = torch.zeros_like(logits)
+    for at in (shares[1:].sum(0) > NEGLIGIBLE).nonzero()[:, 0].tolist():
+        others.addcmul_((SHARPNESSES[at] * logits).softmax(1), factors[at, :, None])
+    others.scatter_(1, labels[:, None], 0.0)
+    own = (1 - others.sum(1, keepdim=True)).clamp(min=0)
+
+    # The logits take classes to be equally common, which would overrate a rarer one.
+    others *= (counts / counts[labels, None]).clamp(max=1)
+    others /= others.sum(1, keepdim=True) + own
+    others *= (images + 1) / (images + 2)  # Laplace's rule: n labels cannot show more than this
+    return others.scatter_(1, labels[:, None], 1 - others.sum(1, keepdim=True))

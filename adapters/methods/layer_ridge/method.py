@@ -201,15 +201,16 @@ class LayerRidge(Adapter):
         return lengths, ridge
 
     def _judge_labels(self, left_out: Tensor, task: Task, known: Tensor) -> Verdict:
-        """Weighs the labels of the `known` images, and names those that are likelier wrong than not."""
+        """Weighs the labels of the `known` images, and names those that look wrong."""
         logits, labels = left_out[known], task.labels[known]
         if not task.equal_classes:  # or all of a rare class's labels would look wrong
             bias = fit_class_bias(*scored_sample(left_out, task), task.counts)
             logits += imbalance(task.counts) * bias
         verdict = Verdict.of(logits, labels, task.counts)
 
-        probability, likeliest = verdict.beliefs.max(1)
-        doubted = (likeliest != labels) & (probability > 0.5)
+        likeliest = verdict.likeliest
+        probability = verdict.beliefs.gather(1, likeliest[:, None])[:, 0]
+        doubted = likeliest != labels
         positions = known.nonzero()[:, 0]
         columns = (column[doubted].tolist() for column in (positions, likeliest, probability))
         self._suspects = sorted(zip(*columns, strict=True), key=lambda suspect: -suspect[2])
