@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 from typer import Argument, Option
@@ -31,6 +31,8 @@ CACHE, CLASSIFY, COMPARE, SHARE = "Make a cache", "Classify images", "Compare me
 SOURCE, ENCODER, PIXELS, TEXT = "Images and labels", "Encoder", "Pixels", "Prompts"
 VIEWS, MACHINE, OUTPUT, METHOD, DRAWS = "Views", "Hardware", "Output", "Method", "Draws"
 LANGUAGE_MODEL = "Language model"
+COMBINED = "featcache-report"
+COMBINED_HELP = f"the folder itself; for several, {COMBINED}"
 
 
 def command(job: str, *examples: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -50,7 +52,19 @@ def output_option(metavar: str, text: str) -> Any:
     return option(OUTPUT, text, "-o", "--output", metavar=metavar)
 
 
+def metric_option() -> Any:
+    return option(OUTPUT, ", ".join(get_args(Metric)) + ".", metavar="NAME")
+
+
+Metric = Literal["accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error"]
 CachePath = Annotated[Path, Argument(metavar="CACHE.h5", help="A cache that extract wrote.")]
+ModelPath = Annotated[Path, Argument(metavar="MODEL.h5", help="A file that fit wrote.")]
+OwnClass = Annotated[
+    str | None, option(METHOD, "Your own class, if the file holds one.", metavar="MODULE:CLASS")
+]
+MovedImages = Annotated[
+    Path | None, option(SOURCE, "Where the images are, if they have moved.", "--root")
+]
 Device = Annotated[str, option(MACHINE, "auto, cpu, cuda, cuda:N or mps.")]
 Precision = Annotated[str, option(MACHINE, "auto, float32, float16 or bfloat16.")]
 Root = Annotated[Path | None, option(SOURCE, "The folder that the listed paths start from.")]
@@ -62,7 +76,13 @@ PromptFiles = Annotated[
 ]
 EncoderCopy = Annotated[str | None, option(ENCODER, "Where the encoder is, if it has moved.")]
 Settings = Annotated[
-    list[str] | None, option(METHOD, "Set an option.", "--set", metavar="METHOD.OPTION=VALUE")
+    list[str] | None,
+    option(
+        METHOD,
+        "Set an option; adapt sweeps a list of values.",
+        "--set",
+        metavar="METHOD.OPTION=VALUE",
+    ),
 ]
 Validation = Annotated[
     Literal["none", "few", "full"],
@@ -77,6 +97,7 @@ SeparatePatients = Annotated[
 ]
 Text = str | None
 Count = int | None
+Classes = Annotated[Text, option(SOURCE, "Classes, even if no image has them.", metavar="A,B|FILE")]
 
 
 def _numbers(texts: str | list[str] | None, flag: str, kind: Callable[[str], Any] = float) -> Any:
@@ -103,12 +124,21 @@ def _pairs(items: list[str] | None, flag: str) -> dict[str, str]:
     return pairs
 
 
+def _shares(items: list[str] | None, flag: str) -> dict[str, float]:
+    """LABEL=0.1, repeated or with commas between."""
+    parts = [part for item in items or () for part in re.split(r"(?<=[\d%]),(?=[^,]*=)", item)]
+    try:
+        return {label.strip(): _share(share) for label, share in _pairs(parts, flag).items()}
+    except ValueError:
+        raise typer.BadParameter("write LABEL=0.95 or LABEL=95%", param_hint=flag) from None
+
+
 def _class_names(typed: str | None) -> list[str] | None:
     from featcache.textfiles import read_text
 
     if typed is None:
         return None
-    is_file = "," not in typed and typed.strip()
+    is_file = "," not in typed and (Path(typed).is_file() or re.search(r"\.(txt|csv)$|/", typed))
     names = read_text(Path(typed)).splitlines() if is_file else typed.split(",")
     return [name.strip() for name in names if name.strip()]
 
@@ -141,9 +171,7 @@ def extract(
         Path | None, output_option("CACHE.h5", "The cache to write or update.")
     ] = None,
     root: Root = None,
-    classes: Annotated[
-        Text, option(SOURCE, "Classes, even if no image has them.", metavar="A,B|FILE")
-    ] = None,
+    classes: Classes = None,
     exclude: Annotated[
         list[str] | None, option(SOURCE, "Files or folders to leave out.", metavar="GLOB")
     ] = None,
@@ -251,10 +279,11 @@ def extract(
         _print(extraction_summary(result.census, result.output, result.size))
 
 
-@command(CACHE, "prompts scans.h5 --prompts templates.txt")
+@command(CACHE, "prompts scans.h5 --prompts templates.txt", "prompts scans.h5 --classes cyst")
 def prompts(
     cache: CachePath,
     prompts: PromptFiles = None,
+    classes: Classes = None,
     llm: Annotated[
         Text,
         option(
@@ -278,10 +307,11 @@ def prompts(
     model: EncoderCopy = None,
     device: Device = "auto",
 ) -> None:
-    """Add or replace prompt sets, from files or from a language model. Needs no images."""
+    """Add classes, or prompt sets from files or from a language model. Needs no images."""
     counts = featcache.add_prompts(
         cache,
         prompts or (),
+        classes=_class_names(classes),
         llm=llm,
         llm_model=llm_model,
         save=save,
@@ -291,7 +321,8 @@ def prompts(
         model=model,
         device=device,
     )
-    _print(f"{cache} now has " + ", ".join(f"{n:,} {name}" for name, n in counts.items()) + ".")
+    sets = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    _print(f"{cache} now has {sets or 'those classes'}.")
 
 
 @command(CACHE, "info scans.h5")
@@ -317,11 +348,60 @@ def datasets(
     _print(dataset_details(shipped_manifest(name)) if name else dataset_list(featcache.datasets()))
 
 
+@command(CLASSIFY, "label scans.h5 --labels labels.csv")
+def label(
+    cache: CachePath,
+    labels: Annotated[
+        list[Path],
+        option(SOURCE, "The CSV that keeps the labels. Of several, the last is written."),
+    ],
+    root: MovedImages = None,
+    port: Annotated[int, option(OUTPUT, "The port to listen on.", default="a free one")] = 0,
+    browser: Annotated[bool, option(OUTPUT, "Open the page in a browser.")] = True,
+) -> None:
+    """Label images on a page, while a model learns from you. It serves this computer only."""
+    from adapters.labelling.server import Server
+    from adapters.terminal import open_in_browser, serving_summary
+
+    with featcache.Cache(cache) as opened:
+        featcache.Pictures(opened, root)  # before the features are read, which takes longer
+    labeller = adapters.Labeller(cache, labels, root=root)
+    server = Server(labeller, port)
+    print(printable(serving_summary(server.address, server.port, labeller.file)), flush=True)
+    if browser:
+        open_in_browser(server.opening_address)
+    for name in ("featcache", "adapters", "waitress"):  # each refit would repeat its remarks
+        logging.getLogger(name).setLevel(logging.ERROR)
+    server.run()
+    _print(
+        f"{labeller.file} is saved. There are {sum(labeller.counts().values()):,} training labels."
+    )
+
+
+@command(CLASSIFY, "suggest scans.h5 -n 30 --labels labels.csv -o next.csv")
+def suggest(
+    cache: CachePath,
+    output: Annotated[Path, output_option("FILE.csv", "The table to fill in.")],
+    n: Annotated[int, option(OUTPUT, "How many images.", "-n")] = 24,
+    labels: Labels = None,
+) -> None:
+    """Name the unlabelled images most worth labelling next."""
+    table = adapters.suggest(cache, n, output, labels=labels)
+    _print(
+        f"Wrote {output}: {len(table):,} images. Fill in its column label, and pass it as --labels."
+    )
+
+
 @command(CLASSIFY, "fit scans.h5 -o model.h5 --suspects suspects.csv")
 def fit(
     cache: CachePath,
     output: Annotated[Path, output_option("MODEL.h5", "The model to write.")],
-    method: Annotated[str, option(METHOD, "A name, or MODULE:CLASS.")] = "layer-ridge",
+    method: Annotated[
+        Text,
+        option(
+            METHOD, "A name, or MODULE:CLASS.", default="layer-ridge, with any unlabelled images"
+        ),
+    ] = None,
     settings: Settings = None,
     shots: Annotated[
         Count, option(DRAWS, "Labels per class.", default="all training labels")
@@ -329,6 +409,10 @@ def fit(
     seed: Annotated[int, option(DRAWS, "Which draw.")] = 0,
     validation: Validation = "none",
     labels: Labels = None,
+    sensitivity: Annotated[
+        list[str] | None,
+        option(METHOD, "Keep a threshold that finds this share of a class.", metavar="LABEL=0.95"),
+    ] = None,
     suspects: Annotated[
         Path | None, option(OUTPUT, "Save the labels that look wrong.", metavar="FILE.csv")
     ] = None,
@@ -348,6 +432,7 @@ def fit(
         settings=parse_settings(settings or ()),
         validation=validation,
         labels=labels,
+        sensitivity=_shares(sensitivity, "--sensitivity"),
         suspects=suspects,
         model=model,
         device=device,
@@ -357,19 +442,25 @@ def fit(
 
 @command(CLASSIFY, "predict model.h5 new-scans/ -o predictions.csv")
 def predict(
-    fitted: Annotated[Path, Argument(metavar="MODEL.h5", help="A file that fit wrote.")],
+    fitted: ModelPath,
     images: Annotated[
         list[Path],
         Argument(metavar="IMAGES...", help="A cache, folders, image files or a table of paths."),
     ],
     output: Annotated[Path, output_option("FILE.csv", "The predictions to write.")],
+    coverage: Annotated[
+        float | None,
+        option(OUTPUT, "Add sets of labels that hold the true one so often.", metavar="0.9"),
+    ] = None,
+    prevalence: Annotated[
+        list[str] | None,
+        option(OUTPUT, "How common a class is among these images.", metavar="LABEL=0.05"),
+    ] = None,
     root: Root = None,
     model: Annotated[
         list[str] | None, option(ENCODER, "Where each encoder is, if it has moved.")
     ] = None,
-    method: Annotated[
-        Text, option(METHOD, "Your own class, if the file holds one.", metavar="MODULE:CLASS")
-    ] = None,
+    method: OwnClass = None,
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> None:
@@ -380,6 +471,8 @@ def predict(
         fitted,
         images,
         output,
+        coverage=coverage,
+        prevalence=_shares(prevalence, "--prevalence"),
         root=root,
         model=model,
         method=method,
@@ -390,7 +483,44 @@ def predict(
         raise featcache.FeatcacheError(
             f"No input could be read. {output} gives the reason for each."
         )
-    _print(f"{prediction_summary(result)}\nWrote {output}.")
+    _print(f"{prediction_summary(result, bool(prevalence))}\nWrote {output}.")
+
+
+@command(CLASSIFY, "evaluate model.h5 scans.h5 -o evaluation/ --positive malignant")
+def evaluate(
+    fitted: ModelPath,
+    cache: CachePath,
+    output: Annotated[Path, output_option("DIR", "Where the page and its tables go.")],
+    labels: Labels = None,
+    positive: Annotated[
+        Text, option(OUTPUT, "The class whose measures lead.", metavar="LABEL")
+    ] = None,
+    per: Annotated[
+        Literal["image", "group"], option(OUTPUT, "Score images, or patients.")
+    ] = "image",
+    separate_patients: SeparatePatients = False,
+    thumbnails: Annotated[
+        bool, option(OUTPUT, "Put the worst mistakes' images in the page.", "--thumbnails")
+    ] = False,
+    root: MovedImages = None,
+    method: OwnClass = None,
+) -> None:
+    """Score a fitted model on a test split or another cache, with intervals and curves."""
+    from adapters.terminal import evaluation_summary
+
+    result = adapters.evaluate(
+        fitted,
+        cache,
+        output,
+        labels=labels,
+        positive=positive,
+        per=per,
+        separate_patients=separate_patients,
+        thumbnails=thumbnails,
+        root=root,
+        method=method,
+    )
+    _print(f"{evaluation_summary(result)}\n\nOpen {result.page}")
 
 
 @command(
@@ -418,7 +548,14 @@ def adapt(
         option(DRAWS, "Labels per class.", metavar="K,K", default="those of 1,2,4,8,16 that fit"),
     ] = None,
     seeds: Annotated[int, option(DRAWS, "How many draws.")] = 5,
+    pick: Annotated[
+        Literal["random", "suggested"],
+        option(DRAWS, "suggested: play the loop of suggest, beside labelling at random."),
+    ] = "random",
     validation: Validation = "none",
+    base_to_new: Annotated[
+        bool, option(DRAWS, "Fit on half of the classes; also score the rest.", "--base-to-new")
+    ] = False,
     label_noise: Annotated[
         list[str] | None,
         option(DRAWS, "Share of wrong labels: 0.25 or 25%.", metavar="P,P", default="0"),
@@ -431,15 +568,11 @@ def adapt(
     output: Annotated[
         Path | None, output_option("DIR", "Add the runs to the study in this folder.")
     ] = None,
-    metric: Annotated[
-        Literal["accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error"],
-        option(
-            OUTPUT,
-            "accuracy, balanced_accuracy, macro_f1, auroc or calibration_error.",
-            metavar="NAME",
-        ),
-    ] = "balanced_accuracy",
+    metric: Annotated[Metric, metric_option()] = "balanced_accuracy",
     report: Annotated[bool, option(OUTPUT, "Write report.html there.")] = True,
+    save_predictions: Annotated[
+        bool, option(OUTPUT, "Keep each test image's probabilities there.", "--save-predictions")
+    ] = False,
     overwrite: Overwrite = False,
     model: EncoderCopy = None,
     device: Device = "auto",
@@ -454,9 +587,11 @@ def adapt(
         seeds=seeds,
         settings=parse_settings(settings or ()),
         compare_encoders=compare_encoders,
+        pick=pick,
         validation=validation,
         test=test,
         separate_patients=separate_patients,
+        base_to_new=base_to_new,
         label_noise=_numbers(label_noise or "0", "--label-noise", _share),
         labels=labels,
         metric=metric,
@@ -464,9 +599,25 @@ def adapt(
         device=device,
         output=output,
         report=report,
+        save_predictions=save_predictions,
         overwrite=overwrite,
     )
     _print(f"{study}\n\nOpen {study.report}" if study.report else study)
+
+
+@command(COMPARE, "report results/", "report eurosat/ busi/ -o both/")
+def report(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Folders that adapt wrote.")],
+    output: Annotated[
+        Path | None,
+        option(OUTPUT, "Where to write.", "-o", "--output", metavar="DIR", default=COMBINED_HELP),
+    ] = None,
+    metric: Annotated[Metric | None, metric_option()] = None,
+) -> None:
+    """Rebuild the tables and the page from saved runs. Needs no cache."""
+    output = output or (folders[0] if len(folders) == 1 else Path(COMBINED))
+    study = adapters.load_study(folders, output, metric=metric)
+    _print(f"{study}\n\nOpen {study.report}")
 
 
 @command(COMPARE, "methods tcla")
@@ -551,7 +702,7 @@ def in_flags(message: str) -> str:
     def translated(match: re.Match[str]) -> str:
         name, is_call, value = match.groups()
         if is_call:
-            commands = {"add_prompts": "prompts", "list_methods": "methods"}
+            commands = {"add_prompts": "prompts", "load_study": "report", "list_methods": "methods"}
             return f"`featcache {commands.get(name, name)}`"
         flag = _flags().get(re.sub(r"columns\.(.*)", r"\1_column", name))
         return f"{flag} {value or ''}".strip() if flag else match[0]

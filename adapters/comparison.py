@@ -1,4 +1,4 @@
-"""`adapt`: several methods on the same draws, and the study that comes of it."""
+"""`adapt`: several methods on the same draws."""
 
 import logging
 import os
@@ -8,73 +8,34 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 import featcache
 from adapters.episodes.dataset import Dataset
-from adapters.episodes.draws import ValidationMode
+from adapters.episodes.draws import Pick, ValidationMode
 from adapters.methods.registry import MethodArgument, Settings, choose
+from adapters.studies import Study, finish
 from adapters.study.conditions import describe_cache
 from adapters.study.folder import StudyFolder
 from adapters.study.log import StudyLog
-from adapters.study.results import Metric, Results
+from adapters.study.new_classes import NewClasses, halves
+from adapters.study.results import Metric
 from adapters.study.runner import run_jobs
 from adapters.study.sweep import Design, Sweep
-from adapters.study.tables import score_tables
 from adapters.study.target import Target, outside_target
 from featcache import Cache, FeatcacheError, limits
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
 
 DEFAULT_METHODS = ("zero-shot", "tcla", "scan", "layer-ridge")
 # For a cache with no text, this stands in for those that cannot run.
 WITHOUT_TEXT = "linear-probe"
+FOR_LABELLING = ("layer-ridge",)
 DEFAULT_SEEDS = 5
 MOST_SEEDS = 10_000
 LIBRARIES = ("featcache", "torch", "numpy", "scipy", "scikit-learn", "h5py")
 
 AnyPath = str | os.PathLike[str]
-
-
-class Study(Results):
-    """What `adapt` found. Printed, or shown in a notebook, it gives the tables of methods by shots.
-
-    Attributes:
-        runs: A `Run` for each method, number of shots and seed; with `output`, the earlier ones too.
-        metric: The measure that the tables show.
-        report: The path of report.html, if it was written.
-    """
-
-    def __init__(self, record: StudyLog, metric: Metric, sweeps: Sequence[Sweep] = ()) -> None:
-        super().__init__(list(record.runs.values()), metric)
-        self.report: Path | None = None
-        self._record = record
-        self._samples = {sweep.name: sweep.sample() for sweep in sweeps if sweep.jobs}
-
-    def figures(self) -> dict[str, dict[str, "Figure"]]:
-        """The report's figures, by data set and then by name: `shots`, `confusion`, `recall`, ..."""
-        from adapters.report.figures import figures_of
-
-        found = figures_of(self, self._record, self._samples)
-        return {name: {each.name: each.figure for each in own} for name, own in found.items()}
-
-    def __str__(self) -> str:
-        return "\n\n".join(table.as_text() for table in score_tables(self))
-
-    __repr__ = __str__
-
-    def _repr_html_(self) -> str:
-        return "\n".join(
-            featcache.html_summary(t.caption, t.as_frame()) for t in score_tables(self)
-        )
-
-    def _write_report(self, folder: Path) -> None:
-        from adapters.report.page import write_report
-
-        self.report = write_report(folder, self, self._record, self._samples)
 
 
 def adapt(
@@ -85,16 +46,20 @@ def adapt(
     seeds: int = DEFAULT_SEEDS,
     settings: Settings | None = None,
     compare_encoders: bool = False,
+    pick: Pick = "random",
     validation: ValidationMode = "none",
     test: AnyPath | None = None,
     separate_patients: bool = False,
+    base_to_new: bool = False,
     label_noise: float | Sequence[float] = 0.0,
     labels: AnyPath | Sequence[AnyPath] | None = None,
+    columns: featcache.Columns = featcache.Columns(),
     metric: Metric = "balanced_accuracy",
     model: str | None = None,
     device: str | None = None,
     output: AnyPath | None = None,
     report: bool = True,
+    save_predictions: bool = False,
     overwrite: bool = False,
 ) -> Study:
     """Compare few-shot methods on the same draws (docs/adapt.md).
@@ -106,16 +71,21 @@ def adapt(
         seeds: How many draws.
         settings: Options by method, such as `{"tcla": {"beta": 5}}`. A list runs each value.
         compare_encoders: Run each method on each of the cache's encoders, on the same draws.
+        pick: "random" draws so many images from each class. "suggested" plays the loop of
+            `suggest()`, beside an expert who labels at random; neither knows the classes beforehand.
         validation: Extra labels to tune on: "none", "few" (up to 4 per class) or "full".
         test: Another cache to score on.
         separate_patients: The test cache's patients are other people, even where their ids match.
+        base_to_new: Fit on the first half of the classes, and also score the second half.
         label_noise: Shares of the support set's labels to make wrong.
         labels: Tables of corrected labels, splits and groups. A later one overrides an earlier.
+        columns: The names of those tables' columns.
         metric: The measure that the tables show.
         model: Where the encoder is, for the methods that need its text tower.
         device: "cpu", "cuda" or "cuda:N".
         output: A folder to keep the study in. Runs that it holds already are kept, and not repeated.
         report: Whether to write report.html there.
+        save_predictions: Also keep each run's probabilities for every test image there.
         overwrite: Start that folder's study afresh.
     """
     paths, corrections = (list(map(Path, limits.listed(given))) for given in (caches, labels))
@@ -124,34 +94,51 @@ def adapt(
     _check_options(paths, counts, seeds, noise, corrections)
     limits.require_among(get_args(ValidationMode), validation=validation)
     limits.require_among(get_args(Metric), metric=metric)
+    limits.require_among(get_args(Pick), pick=pick)
+    if pick == "suggested" and (validation != "none" or any(noise)):
+        raise FeatcacheError("`pick=suggested` takes neither `validation` nor `label_noise`.")
+    if base_to_new and (test or compare_encoders or pick == "suggested"):
+        raise FeatcacheError("`base_to_new` takes none of `test`, `compare_encoders` and `pick`.")
+    if save_predictions and not output:
+        raise FeatcacheError("`save_predictions` needs a folder to put them in, with `output`.")
     on = featcache.pick_device(device, float64=True)
 
     with ExitStack() as stack:
         stack.enter_context(featcache.exact_float32())
         opened = [stack.enter_context(Cache(path)) for path in paths]
         has_text = all(cache.header.encoder.has_text for cache in opened)
-        defaults = DEFAULT_METHODS if has_text else (WITHOUT_TEXT, *DEFAULT_METHODS)
+        defaults: Sequence[str] = DEFAULT_METHODS if has_text else (WITHOUT_TEXT, *DEFAULT_METHODS)
+        defaults = FOR_LABELLING if pick == "suggested" else defaults
         choices = choose(defaults if method is None else method, settings or {})
         design = Design(
-            choices, counts, seeds, noise, validation, method is not None, compare_encoders
+            choices, counts, seeds, noise, validation, method is not None, compare_encoders, pick
         )
         folder = StudyFolder(Path(output), [*paths, *corrections], overwrite) if output else None
 
-        datasets = [Dataset(cache, on, corrections, model) for cache in opened]
+        datasets = [Dataset(cache, on, corrections, model, columns=columns) for cache in opened]
         other = Dataset(stack.enter_context(Cache(test)), on) if test else None
         sweeps = []
         for name, dataset in zip(_names(datasets), datasets, strict=True):
             dataset.require_classes()
+            new_classes = None
+            if base_to_new:
+                dataset, rest = (
+                    Dataset(dataset.cache, on, corrections, model, half, columns=columns)
+                    for half in halves(dataset)
+                )
+                new_classes = NewClasses(rest)
             target = outside_target(dataset, other, separate_patients) if other else Target(dataset)
-            sweeps.append(Sweep(name, dataset, target, design))
+            sweeps.append(Sweep(name, dataset, target, design, new_classes))
 
         options = {
             "method": [choice.label for choice in choices],
             "shots": counts,
             "seeds": seeds,
             "settings": settings or {},
+            "pick": pick,
             "validation": validation,
             "separate_patients": separate_patients,
+            "base_to_new": base_to_new,
             "label_noise": noise,
             "labels": [path.name for path in corrections],
             "metric": metric,
@@ -163,14 +150,14 @@ def adapt(
         for sweep in sweeps:
             sweep.announce(new)
         try:
-            _run(sweeps, new, folder)
+            _run(sweeps, new, folder, save_predictions)
         except BaseException:
             if new.runs:
-                study = _finish(new, metric, sweeps, folder, report=False)
+                study = finish(new, metric, sweeps, folder, report=False)
                 kept = f"are in {folder.path / 'results.csv'}" if folder else f"gave:\n{study}"
                 log.warning(f"Stopped. The {len(new.runs)} finished runs {kept}")
             raise
-        return _finish(new, metric, sweeps, folder, report)
+        return finish(new, metric, sweeps, folder, report)
 
 
 def _check_options(
@@ -194,28 +181,21 @@ def _names(datasets: list[Dataset]) -> list[str]:
     return [n if names.count(n) == 1 else f"{n} ({at})" for at, n in enumerate(names, 1)]
 
 
-def _run(sweeps: list[Sweep], new: StudyLog, folder: StudyFolder | None) -> None:
-    done = folder.joined_by(new).runs if folder else {}
+def _run(sweeps: list[Sweep], new: StudyLog, folder: StudyFolder | None, save: bool) -> None:
+    done = set(folder.joined_by(new).runs) if folder else set()
+    if folder and save:
+        done = {key for key in done if folder.predictions_file(key).exists()}
     to_do = [[job for job in sweep.jobs if sweep.key(job) not in done] for sweep in sweeps]
     if done and folder:
         log.info(f"{folder.path} holds {len(done):,} runs; adding {sum(map(len, to_do)):,}.")
     with featcache.progress("Adapting", sum(map(len, to_do)), "runs") as advance:
         for sweep, jobs in zip(sweeps, to_do, strict=True):
             for batch in run_jobs(jobs, sweep.dataset, sweep.target, advance):
-                while batch:  # each run's scores are freed once it is recorded
-                    sweep.record(new, *batch.pop(0))
+                for fitted, scores in batch:
+                    sweep.record(new, fitted, scores)
                 if folder:
                     folder.add(new)
-
-
-def _finish(
-    new: StudyLog, metric: Metric, sweeps: list[Sweep], folder: StudyFolder | None, report: bool
-) -> Study:
-    if folder is None:
-        return Study(new, metric, sweeps)
-    with folder.locked():  # or another process's table could stand beside this one's report
-        study = Study(folder.add(new), metric, sweeps)
-        folder.write_statistics(study)
-        if report:
-            study._write_report(folder.path)
-    return study
+                    for fitted, scores in batch if save else ():
+                        path = folder.predictions_file(sweep.key(fitted.job))
+                        featcache.write_text(path, sweep.predictions(fitted.job, scores))
+                batch.clear()  # or its scores would stay through the next batch's fits

@@ -1,14 +1,23 @@
-"""How `methods`, `fit` and `predict` read on a terminal. Only the command line imports this."""
+"""How the commands of `adapters` read on a terminal. Only the command line imports this."""
 
+import os
+import sys
+import threading
+import webbrowser
 from collections import Counter
 from pathlib import Path
-from typing import Literal, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Literal, get_args, get_origin, get_type_hints
+
+from scipy.special import expit
 
 from adapters.fitted.model import Model
 from adapters.fitted.predictions import Predictions
 from adapters.methods.base import Adapter
 from adapters.methods.registry import name_of
 from featcache import aligned, name_some
+
+if TYPE_CHECKING:
+    from adapters.evaluation.evaluation import Evaluation
 
 SUSPECTS_SHOWN = 10
 CLASSES_SHOWN = 30
@@ -34,6 +43,11 @@ def method_details(kind: type[Adapter]) -> str:
 
 def fit_summary(fit: Model, suspects_file: Path | None) -> str:
     lines = [f"Fitted {fit.method} on {fit.labels_used:,} labels in {len(fit.classes):,} classes."]
+    unlabelled = [label for label, count in fit.label_counts.items() if not count]
+    if unlabelled and fit.labels_used:
+        has_text = fit.description.encoder.has_text
+        fate = "Only its text describes it" if has_text else "It is never predicted"
+        lines.append(f"No label for {name_some(unlabelled)}. {fate}; `featcache suggest` helps.")
     if estimate := fit.leave_one_out:
         lines.append(
             f"Held-out estimate on {fit.left_out:,} of them: accuracy {estimate.accuracy:.1%}, "
@@ -43,11 +57,26 @@ def fit_summary(fit: Model, suspects_file: Path | None) -> str:
     elif fit.left_out:
         unknown = [label for label, recall in fit.recalls.items() if recall is None]
         lines.append(
-            f"There is no estimate of accuracy: {name_some(unknown)} cannot be held out, with just "
-            "one label or one patient each. Label a second."
+            f"There is no estimate of accuracy: {name_some(unknown)} cannot be held out. Each "
+            "class needs two labels, from two patients if there are groups."
         )
     else:
         lines.append("There is no held-out estimate; measure it with `featcache adapt`.")
+    if fit.labels_unused:
+        lines.append(
+            f"Labels left unused: {fit.labels_unused:,}. Those are validation images, copies, "
+            "conflicts, leaks into the test split, and any beyond --shots."
+        )
+    if score := fit.test_score:
+        lines.append(
+            f"On the {fit.test_images:,} test images: accuracy {score.accuracy:.1%}, balanced accuracy "
+            f"{score.balanced_accuracy:.1%}. `featcache evaluate` gives more, with intervals."
+        )
+    if threshold := fit.description.threshold:
+        lines.append(
+            f"To find {100 * threshold.sensitivity:g}% of {threshold.label}, an image is given that label "
+            f"from a probability of {expit(threshold.log_odds):.3g}, or when it is the likeliest."
+        )
     if fit.left_out and len(fit.classes) <= CLASSES_SHOWN:
         recalls = {c: "unknown" if r is None else f"{r:.0%}" for c, r in fit.recalls.items()}
         by_class = [(label, count, recalls[label]) for label, count in fit.label_counts.items()]
@@ -59,14 +88,21 @@ def fit_summary(fit: Model, suspects_file: Path | None) -> str:
             for s in fit.suspects[:SUSPECTS_SHOWN]
         ]
         listed = suspects_file or "--suspects FILE.csv"
-        lines.append(f"\nLabels that look wrong: {len(fit.suspects):,} ({listed} lists all).")
-        lines.append(aligned([("path", "label", "looks like", "probability"), *rows]))
+        lines.append(f"\nLabels worth checking: {len(fit.suspects):,} ({listed} lists all).")
+        lines.append(aligned([("path", "label", "looks like", "chance of that"), *rows]))
     return "\n".join(lines)
 
 
-def prediction_summary(predictions: Predictions) -> str:
+def prediction_summary(predictions: Predictions, with_prevalence: bool) -> str:
     counts = Counter(predictions.labels).most_common(CLASSES_SHOWN)
     lines = [aligned([("label", "images"), *counts]), _calibration(predictions.calibrated)]
+    if with_prevalence:
+        lines[-1] = "Probabilities are calibrated, for familiar images and the prevalence given."
+    if predictions.sets is not None:
+        sizes = predictions.sets.sum(1)
+        lines.append(
+            f"Sets hold {sizes.mean():.2f} labels on average; {(sizes == 1).mean():.0%} hold one."
+        )
     if predictions.unfamiliar is None:
         lines.append(
             "Unfamiliar images cannot be told: the model has too few images or is from featcache 0.1, "
@@ -83,6 +119,39 @@ def prediction_summary(predictions: Predictions) -> str:
     if predictions.skipped:
         lines.append(f"No prediction: {len(predictions.skipped):,}; the column error says why.")
     return "\n".join(lines)
+
+
+def evaluation_summary(evaluation: "Evaluation") -> str:
+    from adapters.evaluation.page import name_of, shown
+
+    metrics, classes = evaluation.metrics, evaluation.model.classes
+    overall = [
+        (name_of(name), shown(found)) for (name, label), found in metrics.items() if not label
+    ]
+    positive = f" Positive is {evaluation.positive}." * bool(evaluation.positive)
+    lines = [f"{evaluation.title}.{positive}", aligned([("measure", "% (95% interval)"), *overall])]
+    if len(classes) <= CLASSES_SHOWN:
+        names = ("sensitivity", "specificity", "auroc")
+        rows = [(label, *(shown(metrics[name, label]) for name in names)) for label in classes]
+        lines.append(aligned([("class", *map(name_of, names)), *rows]))
+    return "\n\n".join(lines)
+
+
+def serving_summary(address: str, port: int, file: Path) -> str:
+    return (
+        f"Open {address}\n"
+        f"From another computer, first run: ssh -L {port}:127.0.0.1:{port} THIS-COMPUTER\n"
+        f"Each label is saved in {file} as you give it. Ctrl-C stops."
+    )
+
+
+def open_in_browser(address: str) -> None:
+    """Not over SSH, where Python would start a text browser in this terminal."""
+    has_screen = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & set(
+        os.environ
+    )
+    if has_screen:  # some browsers return only when they close
+        threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
 
 
 def _calibration(calibrated: bool) -> str:

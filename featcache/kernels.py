@@ -34,7 +34,7 @@ class _DotProducts(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, others: Tensor) -> Tensor:
         context.save_for_backward(rows, others)
-        return _onednn._linear_pointwise(rows, others, None, "none", [], "")
+        return _onednn._linear_pointwise(_dense(rows), _dense(others), None, "none", [], "")
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -44,6 +44,11 @@ class _DotProducts(torch.autograd.Function):
             dot_products(gradient, others.T) if for_rows else None,
             dot_products(gradient.T, rows.T) if for_others else None,
         )
+
+
+def _dense(matrix: Tensor) -> Tensor:
+    """oneDNN takes a matrix or a transpose at full speed, but a slice of one 70 times slower."""
+    return matrix if matrix.is_contiguous() or matrix.mT.is_contiguous() else matrix.contiguous()
 
 
 class Linear:

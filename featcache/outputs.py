@@ -1,5 +1,6 @@
 """The one check on outputs: none replaces an input, another output, or a file of another kind."""
 
+import csv
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Literal
 
 from featcache.errors import FeatcacheError
 
-Kind = Literal["cache", "model", "key", "predictions", "suspects", "preview", "prompts"]
+Kind = Literal[
+    "cache", "model", "key", "predictions", "suspects", "preview", "prompts", "suggestions"
+]
 OptionalPath = str | os.PathLike[str] | None
 
 # In a PNG's text chunk, so that a later run knows the picture for our own.
@@ -23,6 +26,7 @@ DESCRIPTIONS = {
     "key": "an export's key",
     "predictions": "a table of predictions",
     "suspects": "a table of suspect labels",
+    "suggestions": "a table of suggestions with no label in it yet",
     "preview": "a preview",
     "prompts": "a file of prompts",
     "hdf5": "an HDF5 file of another program",
@@ -103,4 +107,7 @@ def _kind_of(path: Path) -> str:
         return "preview"
     if path.suffix.lower() == ".toml":  # its writer reads it first, and only adds to it
         return "prompts"
+    if start.startswith(b"path,label,guess\n"):
+        with path.open(encoding="utf-8", errors="replace", newline="") as text:
+            return "" if any(row["label"] for row in csv.DictReader(text)) else "suggestions"
     return next((kind for header, kind in CSV_HEADERS.items() if start.startswith(header)), "")

@@ -11,7 +11,7 @@ from hypothesis import settings
 import cli
 import featcache
 import tests.support.accelerator  # noqa: F401 (torch must know it before the first backward pass)
-from tests.support.pictures import COLOURS, colour_folders
+from tests.support.pictures import COLOURS, colour_folders, save
 from tests.support.towers import save_tiny_model
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -57,6 +57,23 @@ def cache(tmp_path_factory, images, vit):
     (folder / "prompts.toml").write_text("\n".join(lines))
     options = {"model": vit, "prompts": folder / "prompts.toml", "views": 2, "test_views": 3}
     return featcache.extract(images, folder / "colours.h5", device="cpu", **options).output
+
+
+@pytest.fixture(scope="session")
+def flat_images(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("flat")
+    for label, colour in COLOURS.items():
+        for number in range(12):
+            save(folder / f"{label}-{number}.png", colour=colour)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def flat(flat_images, vit):
+    """Three classes, and no label. It lies beside its images."""
+    return featcache.extract(
+        flat_images, flat_images / "flat.h5", model=vit, classes=list(COLOURS)
+    ).output
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 # A folder imports only those before it, and featcache's loose modules, which import no folder.
 ORDER = {
     "featcache": "sources catalogue pixels encoder store prompts sharing extraction terminal",
-    "adapters": "episodes methods scores fitted study report",
+    "adapters": "episodes methods unlabelled scores fitted labelling study report evaluation",
 }
 SOURCE = [path for package in ORDER for path in sorted((ROOT / package).rglob("*.py"))]
 
@@ -87,6 +87,7 @@ def test_only_the_command_line_names_flags():
         featcache.merge,
         *(adapters.adapt, adapters.fit, adapters.predict, adapters.load, adapters.Model.predict),
         *(adapters.FewShotClassifier, adapters.check_adapter, adapters.demo),
+        *(adapters.suggest, adapters.Labeller, adapters.evaluate, adapters.load_study),
     ],
 )
 def test_public_functions_document_every_parameter(function):

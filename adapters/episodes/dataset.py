@@ -28,6 +28,7 @@ NO_CLASS = -1
 class Dataset:
     """Its classes are the `classes` given; else those that some image has; else all the cache's.
 
+    `every_class` also keeps those that were named but have never had an image.
     `encoder_copy` says where the encoder is, for the methods that need its text tower.
     """
 
@@ -38,29 +39,37 @@ class Dataset:
         corrections: Sequence[Path] = (),
         encoder_copy: str | None = None,
         classes: Sequence[str] | None = None,
+        *,
+        columns: featcache.Columns = featcache.Columns(),
+        every_class: bool = False,
     ) -> None:
         self.cache, self.device, self._encoder_copy = cache, device, encoder_copy
         self.info = cache.header.dataset
-        images, every_class = featcache.corrected_images(cache, corrections)
-        every_label = [name.label for name in every_class]
-        kept = np.unique(images.label[images.labelled]).tolist() or range(len(every_label))
+        images, named = featcache.corrected_images(cache, corrections, columns)
+        every_label = [name.label for name in named]
+        in_use = set(images.label[images.labelled].tolist())
+        if every_class:
+            in_use |= set(range(len(named))) - set(cache.images.label.tolist())
+        kept = sorted(in_use) or list(range(len(named)))
         if classes is not None:
             kept = list(map(every_label.index, classes))
         elif emptied := sorted(set(every_label) - {every_label[at] for at in kept}):
             log.warning(f"No image has the label {name_some(emptied)}; leaving that class out.")
         # One entry longer than the classes, so that -1 maps to itself.
-        self._renumber = np.full(len(every_label) + 1, NO_CLASS)
+        self._renumber = np.full(len(named) + 1, NO_CLASS)
         self._renumber[list(kept)] = np.arange(len(kept))
         self.images = replace(images, label=self._renumber[images.label])
-        self.classes = [every_class[at] for at in kept]
+        self.classes = [named[at] for at in kept]
         self.labels = [name.label for name in self.classes]
+        self.without_prompts = [every_label[at] for at in kept if at >= len(cache.classes)]
         self._reader = CacheReader(cache, NO_ROWS)
 
     def require_classes(self) -> None:
         if len(self.classes) < 2:
             raise FeatcacheError(
-                f"{self.cache.path} has {len(self.classes)} labelled classes, and a classifier "
-                "needs two. To label its images with a fitted model, use `predict()`."
+                f"{self.cache.path} has {len(self.classes)} classes, and a classifier needs two. "
+                "Name them with `add_prompts()` and `classes`, or give `labels`. To label its images "
+                "with a fitted model, use `predict()`."
             )
 
     def findings(self) -> list[str]:
@@ -98,7 +107,9 @@ class Dataset:
     def share_rows(self, episodes: list[Episode]) -> None:
         """Have the episodes' support images read once for all of them."""
         if len(episodes) > 1:
-            rows = np.unique(np.concatenate([episode.support for episode in episodes]))
+            rows = np.unique(
+                np.concatenate([rows for e in episodes for rows in (e.fitted_rows, e.pool)])
+            )
             self._reader = CacheReader(self.cache, rows)
 
     def support_views(self, rows: np.ndarray) -> int:
@@ -136,15 +147,16 @@ class Dataset:
         views = self.support_views(episode.support) if needs.views else 0
         has_prompts = not encoder  # they belong to the first
         return Task(
-            support=features(episode.support, views),
-            labels=self._tensor(episode.labels),
-            groups=self.groups(episode.support),
+            support=features(episode.fitted_rows, views),
+            labels=self._tensor(episode.fitted_labels),
+            groups=self.groups(episode.fitted_rows),
             prompts=self.prompts if has_prompts else replace(self.prompts, sets={}),
             seed=episode.seed,
             modality=self.info.modality,
             head=self.head if has_prompts else None,
             validation=validation,
             text_tower=self._text_tower if needs.text_tower else None,
+            pool=features(episode.pool) if needs.pool and len(episode.pool) else None,
         )
 
     def groups(self, rows: np.ndarray) -> torch.Tensor:
@@ -159,9 +171,14 @@ class Dataset:
     @cached_property
     def prompts(self) -> Prompts:
         sets = {}
+        added = np.array([self.labels.index(label) for label in self.without_prompts], np.int64)
         for name, stored in self.cache.all_prompts().items():
-            labels, confusers = self._renumber[stored.label], self._renumber[stored.confuser]
-            columns = stored.embedding.astype(np.float32), labels, confusers
+            # A class that a table brought gets the mean sentence, which says nothing of it.
+            neutral = np.tile(stored.embedding.mean(0), (len(added), 1))
+            embeddings = np.concatenate([stored.embedding, neutral]).astype(np.float32)
+            labels = np.concatenate([self._renumber[stored.label], added])
+            confusers = np.concatenate([self._renumber[stored.confuser], np.full_like(added, -1)])
+            columns = embeddings, labels, confusers
             sets[str(name)] = Sentences(*(self._tensor(c[labels != NO_CLASS]) for c in columns))
         wordings = [name.wording for name in self.classes]
         return Prompts(wordings, sets, self.cache.header.encoder.logit_scale)

@@ -9,17 +9,23 @@ from typing import Literal
 
 import numpy as np
 
-from adapters.episodes.partition import Partition, seeded
+from adapters.episodes.partition import POOL_IMAGES, Partition, Sides, seeded
 from featcache import FeatcacheError, name_some
 
 ValidationMode = Literal["none", "few", "full"]
+Pick = Literal["random", "suggested"]
 FEW_VALIDATION_SHOTS = 4
 NO_ROWS = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """Rows of the cache. `labels` are the support's, as the method is told them."""
+    """Rows of the cache. `labels` are the support's, as the method is told them.
+
+    The `pool` is a sample of other training images, whose labels no method is told. `stand_ins` are
+    those that the text picked for classes with no label. `pick` is how a simulated expert chose the
+    support; it is empty for a draw of so many from each class.
+    """
 
     seed: int
     shots: int
@@ -28,6 +34,18 @@ class Episode:
     validation: np.ndarray
     query: np.ndarray
     label_noise: float = 0.0
+    pool: np.ndarray = field(default_factory=lambda: NO_ROWS)
+    stand_ins: np.ndarray = field(default_factory=lambda: NO_ROWS)
+    stand_in_labels: np.ndarray = field(default_factory=lambda: NO_ROWS)
+    pick: str = ""
+
+    @property
+    def fitted_rows(self) -> np.ndarray:
+        return np.concatenate([self.support, self.stand_ins])
+
+    @property
+    def fitted_labels(self) -> np.ndarray:
+        return np.concatenate([self.labels, self.stand_in_labels])
 
 
 @dataclass
@@ -38,7 +56,7 @@ class Sampler:
     labels: list[str]
     where: object
     validation: ValidationMode = "none"
-    _pools: dict[int, tuple[list[np.ndarray], np.ndarray]] = field(default_factory=dict)
+    _sides: dict[int, tuple[Sides, list[np.ndarray]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.images = self.partition.images
@@ -57,40 +75,58 @@ class Sampler:
         return True
 
     def draw(self, seed: int, shots: int | None) -> Episode:
-        """With no `shots`, the support is every eligible image."""
-        pools, query = self._pool(seed)
+        """With no `shots`, the support is every eligible image, and a class may have none."""
+        sides, by_class = self._shuffled_sides(seed)
         spare = min(shots or FEW_VALIDATION_SHOTS, FEW_VALIDATION_SHOTS)
-        from_pool = spare if self.validation == "few" and not len(self._held_for_validation) else 0
-        self._require(pools, (shots or 1) + from_pool, f"{shots or 1} shots", "training")
-        ends = [shots or len(pool) - from_pool for pool in pools]
-        support = np.concatenate([pool[:end] for pool, end in zip(pools, ends, strict=True)])
-        if from_pool:
-            after = [pool[end : end + spare] for pool, end in zip(pools, ends, strict=True)]
+        kept_back = spare if self.validation == "few" and not len(self._held_for_validation) else 0
+        if shots or kept_back:
+            self._require(by_class, (shots or 1) + kept_back, f"{shots or 1} shots", "training")
+        ends = [shots or len(rows) - kept_back for rows in by_class]
+        support = np.concatenate([rows[:end] for rows, end in zip(by_class, ends, strict=True)])
+        if kept_back:
+            after = [rows[end : end + spare] for rows, end in zip(by_class, ends, strict=True)]
             validation = np.concatenate(after)
         else:
             validation = self._validation_split(seed, support, spare)
+        query, used = sides.scored, np.concatenate([support, validation])
         if self.partition.scores_the_rest:
-            query = self._without_copies(query, np.concatenate([support, validation]))
+            query = self._without_copies(query, used)
         self._require_queries(query, shots)
-        return Episode(seed, shots or 0, support, self.images.label[support], validation, query)
+        pool = self._pool(sides, used, seed) if self.partition.with_pool else NO_ROWS
+        labels = self.images.label[support]
+        return Episode(seed, shots or 0, support, labels, validation, query, pool=pool)
 
     def without_support(self) -> Episode:
         """For methods that use no label, on a cache that has no training label."""
-        query = self._pool(0)[1]
+        query = self._shuffled_sides(0)[0].scored
         self._require_queries(query, 0)
         return Episode(0, 0, NO_ROWS, NO_ROWS, NO_ROWS, query)
 
-    def _pool(self, seed: int) -> tuple[list[np.ndarray], np.ndarray]:
-        """Each class's eligible rows in the seed's order, and the rows that may be scored."""
-        if seed not in self._pools:
-            eligible, scored = self.partition.sides(seed)
-            self._pools[seed] = self._by_class(eligible, seed), scored
-        return self._pools[seed]
+    def shuffled(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """The eligible rows in the seed's order, whatever their class; and the rows to score."""
+        sides, _ = self._shuffled_sides(seed)
+        self._require_queries(sides.scored, 0)
+        return sides.eligible, sides.scored
 
-    def _by_class(self, rows: np.ndarray, seed: int) -> list[np.ndarray]:
-        hashes, labels = self.images.sha256, self.images.label
-        ordered = np.array(sorted(rows, key=lambda row: seeded(seed, hashes[row])), np.int64)
-        ordered = ordered[np.argsort(labels[ordered], kind="stable")]
+    def _shuffled_sides(self, seed: int) -> tuple[Sides, list[np.ndarray]]:
+        """With the eligible rows in the seed's order: all together, and by class."""
+        if seed not in self._sides:
+            sides = self.partition.sides(seed)
+            eligible = self._in_order(sides.eligible, seed)
+            self._sides[seed] = sides._replace(eligible=eligible), self._by_class(eligible)
+        return self._sides[seed]
+
+    def _pool(self, sides: Sides, used: np.ndarray, seed: int) -> np.ndarray:
+        others = np.concatenate([sides.eligible[~np.isin(sides.eligible, used)], sides.unlabelled])
+        return self._in_order(others, seed)[:POOL_IMAGES]
+
+    def _in_order(self, rows: np.ndarray, seed: int) -> np.ndarray:
+        hashes = self.images.sha256
+        return np.array(sorted(rows, key=lambda row: seeded(seed, hashes[row])), np.int64)
+
+    def _by_class(self, rows: np.ndarray) -> list[np.ndarray]:
+        labels = self.images.label
+        ordered = rows[np.argsort(labels[rows], kind="stable")]
         return np.split(ordered, np.searchsorted(labels[ordered], np.arange(1, len(self.labels))))
 
     def _without_copies(self, rows: np.ndarray, of: np.ndarray) -> np.ndarray:
@@ -104,7 +140,7 @@ class Sampler:
         rows = self._without_copies(self._held_for_validation, support)
         if self.validation == "full":
             return rows
-        by_class = self._by_class(rows, seed)
+        by_class = self._by_class(self._in_order(rows, seed))
         self._require(by_class, few, "`validation=few`", "validation")
         return np.concatenate([of_class[:few] for of_class in by_class])
 

@@ -76,6 +76,11 @@ class Features:
             taken._remembered = self._remembered
         return taken
 
+    def followed_by(self, others: "Features") -> "Features":
+        """These images and then the others, without their views."""
+        clean = {layer: torch.cat([self[layer], others[layer]]) for layer in self.taps}
+        return Features.of(clean)
+
     def of_encoder(self, position: int | None) -> "Features":
         """One encoder's layers, as if it were the only one. With no `position`, all stay."""
         if position is None:

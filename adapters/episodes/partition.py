@@ -13,10 +13,20 @@ import numpy as np
 
 from featcache import ImageTable
 
+POOL_IMAGES = 2000
+
 
 def seeded(*parts: object) -> bytes:
     """A sort key that shuffles."""
     return hashlib.sha256(":".join(map(str, parts)).encode()).digest()
+
+
+def unlabelled_rows(images: ImageTable) -> np.ndarray:
+    """The images that could be labelled and trained on: each picture once, in order of hash."""
+    held_out = images.in_split("test") | images.in_split("val")
+    known_pictures = set(images.picture[images.labelled])
+    is_new = np.array([picture not in known_pictures for picture in images.picture], bool)
+    return images.distinct_rows(is_new & ~images.overlapping(held_out))
 
 
 class Sides(NamedTuple):
@@ -24,24 +34,29 @@ class Sides(NamedTuple):
 
     eligible: np.ndarray
     scored: np.ndarray
+    unlabelled: np.ndarray
 
 
 @dataclass
 class Partition:
     """Unless `scores_own_images`, no image is set aside for a query beyond the test split.
 
-    `barred` is a mask of the images that overlap a query in another cache.
+    `barred` is a mask of the images that overlap a query in another cache. `with_pool` says that
+    images outside the support will be looked at, so they cannot be the query too.
     """
 
     images: ImageTable
     scores_own_images: bool = True
     barred: np.ndarray | None = None
+    with_pool: bool = False
 
     def __post_init__(self) -> None:
         images = self.images
         barred = np.zeros(len(images), bool) if self.barred is None else self.barred
         eligible = images.eligible_rows()
         self._eligible = eligible[~barred[eligible]]
+        unlabelled = unlabelled_rows(images) if self.with_pool else eligible[:0]
+        self._unlabelled = unlabelled[~barred[unlabelled]]
         self.findings = []
         if count := len(eligible) - len(self._eligible):
             self.findings.append(
@@ -54,18 +69,22 @@ class Partition:
         self.validation_rows = images.distinct_rows(tunable & ~unusable)
 
         self.scores_the_rest = self.scores_own_images and not images.test_split
-        self.holds_out_groups = self.scores_the_rest and any(images.patient[images.labelled])
+        has_groups = any(images.patient[images.labelled])
+        self.halved_for_pool = self.scores_the_rest and self.with_pool and not has_groups
+        self.holds_out_groups = self.scores_the_rest and (has_groups or self.with_pool)
         if self.holds_out_groups:
-            self.findings.append("There are no splits, so each seed tests on half of the groups.")
+            units = "groups" if has_groups else "images, and takes its pool from the others"
+            self.findings.append(f"There are no splits, so each seed tests on half of the {units}.")
 
     def sides(self, seed: int) -> Sides:
         images = self.images
         if self.holds_out_groups:
             scored = self._half_of_the_groups(seed)
             leaking = images.overlapping(scored)
-            return Sides(self._eligible[~leaking[self._eligible]], np.flatnonzero(scored))
+            eligible, unlabelled = (r[~leaking[r]] for r in (self._eligible, self._unlabelled))
+            return Sides(eligible, np.flatnonzero(scored), unlabelled)
         scored = images.labelled & (images.in_split(images.test_split) | self.scores_the_rest)
-        return Sides(self._eligible, np.flatnonzero(scored))
+        return Sides(self._eligible, np.flatnonzero(scored), self._unlabelled)
 
     def _half_of_the_groups(self, seed: int) -> np.ndarray:
         """Every other group of each class, so that no class falls wholly on one side by chance."""

@@ -58,6 +58,13 @@ def rank_in_class(
     return by_class.argsort() - class_starts[labels]
 
 
+def _numbers(kept: Tensor, classes: int) -> Tensor:
+    """[classes + 1]: each class's place among those `kept`, or -1. The last maps -1 to itself."""
+    numbers = kept.new_full((classes + 1,), -1)
+    numbers[kept] = torch.arange(len(kept), device=kept.device)
+    return numbers
+
+
 @dataclass(frozen=True)
 class Needs:
     """What a method must be given beyond the final embedding.
@@ -70,6 +77,7 @@ class Needs:
         labels: a labelled support. If false, the support may be empty.
         text: text embeddings of the classes. If false, `task.prompts.sets` may be empty.
         all_encoders: the layers of a cache's further encoders too, named `2/embedding` and so on.
+        pool: training images without their labels.
     """
 
     layers: bool = False
@@ -79,6 +87,7 @@ class Needs:
     labels: bool = True
     text: bool = True
     all_encoders: bool = False
+    pool: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,6 +125,16 @@ class Prompts:
             self._classifiers[names] = normalize(sums, dim=1)
         return self._classifiers[names]
 
+    def of_classes(self, classes: Tensor) -> "Prompts":
+        """Those classes alone, numbered in that order."""
+        number = _numbers(classes, len(self.wordings))
+        sets = {}
+        for name, found in self.sets.items():
+            kept = number[found.label] >= 0
+            columns = found.embedding, number[found.label], number[found.confuser]
+            sets[name] = Sentences(*(column[kept] for column in columns))
+        return Prompts([self.wordings[at] for at in classes.tolist()], sets, self.logit_scale)
+
     def raw_means(self) -> Tensor:
         """[classes, width]: the templates averaged with no normalising."""
         templates = self.sets["templates"]
@@ -137,9 +156,6 @@ class ProjectionHead:
             shape = self.norm_weight.shape
             features = layer_norm(features, shape, self.norm_weight, self.norm_bias, self.eps)
         return features @ self.projection + self.projection_bias
-
-
-Head = ProjectionHead  # the name that dataset.py imports
 
 
 @dataclass(frozen=True)
@@ -164,6 +180,7 @@ class Task:
         head: takes a block's features into the text's space, if the encoder has such a head.
         validation: images to pick settings on, if the user allows any.
         text_tower: the live text encoder, for a method whose `needs` ask for it.
+        pool: unlabelled training images, if its `needs` ask for them and there are any.
     """
 
     support: Features
@@ -175,6 +192,7 @@ class Task:
     head: ProjectionHead | None = None
     validation: Validation | None = None
     text_tower: "TextTower | None" = None
+    pool: Features | None = None
 
     @property
     def classes(self) -> int:
@@ -211,6 +229,15 @@ class Task:
         return replace(
             self, support=support, labels=self.labels[images], groups=self.groups[images]
         )
+
+    def with_classes(self, classes: Tensor) -> "Task":
+        """The same problem among only those classes, which must include all of the support's."""
+        number, validation = _numbers(classes, self.classes), self.validation
+        if validation:
+            kept = (number[validation.labels] >= 0).nonzero()[:, 0]
+            validation = Validation(validation.features.take(kept), number[validation.labels[kept]])
+        prompts = self.prompts.of_classes(classes)
+        return replace(self, labels=number[self.labels], prompts=prompts, validation=validation)
 
     def generator(self) -> torch.Generator:
         """On the CPU, so that every device draws the same numbers."""

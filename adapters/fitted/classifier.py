@@ -18,7 +18,7 @@ from adapters.episodes.features import Features
 from adapters.episodes.task import Prompts, Task
 from adapters.methods.calibration import fit_calibrated
 from adapters.methods.registry import MethodArgument, choose_one
-from adapters.scores.logits import probabilities
+from adapters.scores.logits import log_probabilities
 from featcache import EMBEDDING, Cache, name_some
 
 CPU = torch.device("cpu")
@@ -96,7 +96,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         features = self._features(validate_data(self, X, dtype=np.float32, reset=False))
         with featcache.exact_float32():
-            return probabilities(self.adapter_, features, len(self.classes_)).numpy()
+            return log_probabilities(self.adapter_, features, len(self.classes_)).exp().numpy()
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The likeliest label of each image."""

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -13,16 +14,27 @@ from torch import Tensor
 import featcache
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Episode, Sampler, ValidationMode
-from adapters.episodes.partition import Partition
-from adapters.episodes.task import Needs
+from adapters.episodes.partition import Partition, unlabelled_rows
+from adapters.episodes.task import Needs, Task
+from adapters.fitted.decisions import OwnScores, Threshold, class_number, decide
 from adapters.fitted.familiarity import Familiarity
-from adapters.fitted.model import Model
+from adapters.fitted.model import HeldOut, Model
 from adapters.fitted.model_file import Description
-from adapters.methods.calibration import fit_calibrated
-from adapters.methods.registry import BUILT_IN, MethodArgument, Settings, choose_one
+from adapters.methods.base import Adapter
+from adapters.methods.held_out import refitted_logits
+from adapters.methods.registry import (
+    BUILT_IN,
+    Choice,
+    MethodArgument,
+    Settings,
+    choose_one,
+    spelled,
+)
 from adapters.scores.logits import checked_logits
 from adapters.scores.metrics import Answers, measure
 from adapters.scores.needs import Suspect, suspects_of, unmet_need
+from adapters.unlabelled.by_text import fit_any_counts
+from adapters.unlabelled.stand_ins import with_stand_ins
 from featcache import Cache, FeatcacheError, limits
 
 log = logging.getLogger(__name__)
@@ -34,63 +46,57 @@ def fit(
     cache: AnyPath,
     output: AnyPath | None = None,
     *,
-    method: MethodArgument = "layer-ridge",
+    method: MethodArgument | None = None,
     shots: int | None = None,
     seed: int = 0,
     settings: Settings | None = None,
     validation: ValidationMode = "none",
     labels: AnyPath | Sequence[AnyPath] | None = None,
+    columns: featcache.Columns = featcache.Columns(),
+    sensitivity: Mapping[str, float] | None = None,
     suspects: AnyPath | None = None,
     model: str | None = None,
     device: str | None = None,
 ) -> Model:
     """Fit one method on a cache's training labels. Classes count alike, however unequal they are.
 
+    For a class with no label, the text stands in (docs/labelling.md).
+
     Args:
         cache: A cache or its path.
         output: A file to save the model in.
-        method: A name from `list_methods()`, `name+option=value`, a class or an instance.
+        method: A name from `list_methods()`, `name+option=value`, a class or an instance. By
+            default layer-ridge; with the pool if there are unlabelled training images; and
+            zero-shot if there is no label at all.
         shots: Use only so many labels per class.
         seed: Which draw of them.
         settings: Options by method, such as `{"tcla": {"beta": 5}}`.
         validation: "few" or "full" gives the method validation labels to tune on.
         labels: Tables of corrected labels, splits and groups. A later one overrides an earlier.
+        columns: The names of those tables' columns.
+        sensitivity: One class and the share of it to find, such as `{"malignant": 0.95}`. The
+            model keeps a threshold for it, from held-out scores.
         suspects: A CSV to write the labels that look wrong in.
         model: Where the encoder is, for a method that needs its text tower.
         device: "cpu", "cuda" or "cuda:N".
     """
     limits.require_within(1, None, shots=shots)
     limits.require_among(get_args(ValidationMode), validation=validation)
-    choice, corrections = choose_one(method, settings or {}), list(map(Path, limits.listed(labels)))
+    corrections, settings = list(map(Path, limits.listed(labels))), settings or {}
+    choice = None if method is None else choose_one(method, settings)
     featcache.check_outputs({"model": output, "suspects": suspects}, [cache, *corrections])
     on = featcache.pick_device(device, float64=True)
     with Cache(cache) as opened, featcache.exact_float32():
-        dataset = Dataset(opened, on, corrections, model)
-        dataset.require_classes()
+        dataset = Dataset(opened, on, corrections, model, columns=columns, every_class=True)
         dataset.check_settings(list(BUILT_IN))
         for finding in dataset.findings():
             log.warning(finding)
-
-        needs = choice.kind.needs
-        partition = Partition(dataset.images, scores_own_images=False)
-        sampler = Sampler(partition, dataset.labels, opened.path, validation)
-        has_support = needs.labels or sampler.allows(shots or 1, range(1))
-        episode = sampler.draw(seed, shots) if has_support else sampler.without_support()
-        adapter = choice.create(dataset.settings(choice.name, episode))
-        if need := unmet_need(adapter, dataset, episode):
-            raise FeatcacheError(f"{opened.path}: {choice.label} needs {need}.")
-
-        task = dataset.task(episode, needs)
-        held_out = fit_calibrated(adapter, task)
-        if not needs.query_views:
-            one_image = dataset.features(np.arange(1), needs)
-            checked_logits([adapter], one_image, task.classes, choice.label)
-        description = _description(dataset, episode, needs)
-        fitted = Model(
-            adapter, description, _familiarity(dataset, episode, needs), on, choice.label
-        )
-        fitted.suspects = suspects_of(adapter, dataset, episode)
-    _add_estimates(fitted, episode.labels, held_out)
+        choice = choice or usual_method(dataset, settings)
+        promised = _promised(sensitivity or {}, dataset.labels)
+        fitted = fit_dataset(dataset, choice, shots, seed, validation)
+        if promised:
+            _add_threshold(fitted, *promised)
+        _add_test_score(fitted, dataset)
     if output:
         fitted.save(output)
     if suspects:
@@ -98,6 +104,113 @@ def fit(
             Path(suspects), featcache.csv_text([Suspect._fields, *fitted.suspects])
         )
     return fitted
+
+
+def usual_method(dataset: Dataset, settings: Settings) -> Choice:
+    """Settings for plain layer-ridge ask for it."""
+    has_pool = len(unlabelled_rows(dataset.images)) > 0
+    is_plain = not has_pool or "layer-ridge" in map(spelled, settings)
+    return choose_one("layer-ridge" if is_plain else "layer-ridge-pool", settings)
+
+
+def fit_dataset(
+    dataset: Dataset,
+    choice: Choice,
+    shots: int | None = None,
+    seed: int = 0,
+    validation: ValidationMode = "none",
+) -> Model:
+    """What `fit` does once the cache is open and its labels are settled."""
+    dataset.require_classes()
+    episode = _episode(dataset, choice, shots, seed, validation)
+    if choice.kind.needs.labels and len(np.unique(episode.fitted_labels)) < 2:
+        choice = _zero_shot_instead(dataset, choice)
+    needs = choice.kind.needs
+    adapter = choice.create(dataset.settings(choice.name, episode))
+    if need := unmet_need(adapter, dataset, episode):
+        raise FeatcacheError(f"{dataset.cache.path}: {choice.label} needs {need}.")
+
+    task = dataset.task(episode, needs)
+    adapter, held_out = fit_any_counts(adapter, task)
+    if held_out is None and task.counts.all() and not needs.text_tower:
+        held_out = _held_out_the_long_way(adapter, task)
+    if len(episode.stand_ins):  # they are the easiest of their kind, and may not be of it at all
+        adapter.temperature_ = None
+    if not needs.query_views:
+        checked_logits([adapter], dataset.features(np.arange(1), needs), task.classes, choice.label)
+    description = _description(dataset, episode, needs)
+    familiarity = _familiarity(dataset, episode, needs)
+    seen = [episode.fitted_rows, episode.validation] if needs.labels else [episode.pool[:0]]
+    seen += [episode.pool] if needs.pool and "pool" in adapter.notes_ else []
+    trace = featcache.Trace.of(dataset.cache, dataset.images.take(np.concatenate(seen)))
+    fitted = Model(adapter, description, familiarity, None, trace, dataset.device, choice.label)
+    fitted.suspects = suspects_of(adapter, dataset, episode)
+    _add_estimates(fitted, episode, held_out)
+    return fitted
+
+
+def _episode(
+    dataset: Dataset, choice: Choice, shots: int | None, seed: int, validation: ValidationMode
+) -> Episode:
+    images, needs = dataset.images, choice.kind.needs
+    lacks_a_class = len(np.unique(images.label[images.eligible_rows()])) < len(dataset.labels)
+    partition = Partition(images, scores_own_images=False, with_pool=needs.pool or lacks_a_class)
+    sampler = Sampler(partition, dataset.labels, dataset.cache.path, validation)
+    if not needs.labels:
+        has_support = sampler.allows(shots or 1, range(1))
+        return sampler.draw(seed, shots) if has_support else sampler.without_support()
+    return with_stand_ins(dataset, sampler.draw(seed, shots))
+
+
+def _held_out_the_long_way(adapter: Adapter, task: Task) -> Tensor | None:
+    if adapter.needs.labels:
+        return refitted_logits(adapter, task)
+    blocks = [block for _, block in task.support.blocks()]  # it has seen no label
+    return torch.cat([checked_logits([adapter], b, task.classes, "It")[0] for b in blocks])
+
+
+def _promised(sensitivity: Mapping[str, float], classes: list[str]) -> tuple[int, float] | None:
+    if len(sensitivity) > 1:
+        raise FeatcacheError(
+            "`sensitivity` takes one class. For all, use `coverage` in `predict()`."
+        )
+    return next(
+        ((class_number(c, classes, "sensitivity"), s) for c, s in sensitivity.items()), None
+    )
+
+
+def _add_threshold(model: Model, label: int, sensitivity: float) -> None:
+    if model.own_scores is None:
+        raise FeatcacheError(
+            f"`sensitivity` needs held-out scores, and {model.method} gave none here."
+        )
+    (cut,) = model.own_scores.cuts(sensitivity, [label], model.classes)
+    threshold = Threshold(label=model.classes[label], sensitivity=sensitivity, log_odds=cut)
+    model.description = model.description.model_copy(update={"threshold": threshold})
+
+
+def _add_test_score(model: Model, dataset: Dataset) -> None:
+    """It is only reported. The model is complete by now, so the test images decide nothing."""
+    images, needs = dataset.images, model.adapter.needs
+    in_test = images.in_split(images.test_split)
+    model.labels_unused = int((images.labelled & ~in_test).sum()) - model.labels_used
+    rows = np.sort(images.distinct_rows(in_test & images.labelled & ~images.conflicting()))
+    if len(np.unique(images.label[rows])) < 2 or needs.text_tower:
+        return
+    scores, _ = model.score_rows(dataset.cache, rows)
+    predicted = decide(scores, scores.argmax(1), model.description.threshold, model.classes)
+    answers = replace(Answers.of(scores, images.label[rows]), predicted=predicted)
+    model.test_score, model.test_images = measure(scores, answers), len(rows)
+
+
+def _zero_shot_instead(dataset: Dataset, choice: Choice) -> Choice:
+    if not dataset.prompts.sets:
+        raise FeatcacheError(
+            f"{dataset.cache.path} has no prompts, so {choice.label} needs training labels of two "
+            "classes. `suggest()` names images to label."
+        )
+    log.info("There are too few training labels to learn from, so the model is zero-shot.")
+    return choose_one("zero-shot", {})
 
 
 def _description(dataset: Dataset, episode: Episode, needs: Needs) -> Description:
@@ -115,8 +228,8 @@ def _description(dataset: Dataset, episode: Episode, needs: Needs) -> Descriptio
 
 
 def _familiarity(dataset: Dataset, episode: Episode, needs: Needs) -> Familiarity | None:
-    """Of the support set or, with no labels, of the images outside the test split."""
-    images, rows = dataset.images, episode.support
+    """Of the images that it was fitted on or, with none, of those outside the test split."""
+    images, rows = dataset.images, episode.fitted_rows
     if not len(rows):
         rows = images.distinct_rows(~images.in_split(images.test_split))
     features = dataset.features(rows, Needs(layers=True, all_encoders=needs.all_encoders))
@@ -124,16 +237,22 @@ def _familiarity(dataset: Dataset, episode: Episode, needs: Needs) -> Familiarit
     return Familiarity.fit(features, labels, dataset.groups(rows))
 
 
-def _add_estimates(model: Model, labels: np.ndarray, held_out: Tensor | None) -> None:
-    """held_out: logits [support, classes], NaN for an image that could not be held out."""
-    counts = np.bincount(labels, minlength=len(model.classes))
+def _add_estimates(model: Model, episode: Episode, held_out: Tensor | None) -> None:
+    """held_out: logits [support and stand-ins, classes], NaN where an image could not be held out."""
+    counts = np.bincount(episode.labels, minlength=len(model.classes))
     model.label_counts = dict(zip(model.classes, counts.tolist(), strict=True))
     model.recalls = dict.fromkeys(model.classes)
     if held_out is None:
         return
+    held_out = held_out[: len(episode.support)]
     known = held_out.isfinite().all(1)
     scores = model.adapter.log_probabilities(held_out[known]).cpu().numpy()
-    answers = Answers.of(scores, labels[known.cpu().numpy()])
+    rows, labels = (values[known.cpu().numpy()] for values in (episode.support, episode.labels))
+    model.held_out_scores, model.own_scores = (
+        HeldOut(rows, labels, scores),
+        OwnScores.of(scores, labels),
+    )
+    answers = Answers.of(scores, labels)
     for label in np.unique(answers.labels):
         own = answers.predicted[answers.labels == label]
         model.recalls[model.classes[label]] = float((own == label).mean())

@@ -2,10 +2,10 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -14,14 +14,16 @@ import torch
 import featcache
 from adapters.episodes.draws import NO_ROWS
 from adapters.episodes.features import CacheReader, Features
+from adapters.fitted.decisions import OwnScores, decide, log_odds, with_prevalence
 from adapters.fitted.familiarity import Familiarity
 from adapters.fitted.model_file import Description, Saved, read_model, write_model
 from adapters.fitted.predictions import Predictions
 from adapters.methods.base import Adapter
 from adapters.methods.registry import MethodArgument, name_of
-from adapters.scores.logits import probabilities
+from adapters.scores.logits import log_probabilities
 from adapters.scores.metrics import Metrics
 from adapters.scores.needs import Suspect
+from adapters.unlabelled.by_text import RestByText
 from featcache import Cache, FeatcacheError, Skipped, limits, records
 
 if TYPE_CHECKING:
@@ -35,9 +37,15 @@ log = logging.getLogger(__name__)
 AnyPath = str | os.PathLike[str]
 
 
+class HeldOut(NamedTuple):
+    rows: np.ndarray
+    labels: np.ndarray
+    log_probabilities: np.ndarray
+
+
 @dataclass(repr=False, eq=False)
 class Model:
-    """A fitted method, from `fit` or `load`. The last five attributes are known only after `fit`.
+    """A fitted method, from `fit` or `load`. The attributes after `method` are known only after `fit`.
 
     Attributes:
         adapter: The method, with what it has learnt.
@@ -46,12 +54,17 @@ class Model:
         recalls: Each class's recall on images that were held out; None where none could be.
         leave_one_out: The measures on those images. None unless every class has some.
         left_out: How many images were held out.
+        held_out_scores: Their log probabilities [images, classes], and their rows in the cache.
         suspects: The training labels that look wrong, the likeliest first.
+        test_score: The measures on the cache's test split, if it has one; `test_images` is its size.
+        labels_unused: How many labelled images outside that split were not fitted on.
     """
 
     adapter: Adapter
     description: Description
     familiarity: Familiarity | None
+    own_scores: OwnScores | None
+    trace: "featcache.Trace | None"
     device: torch.device
     method: str
     file: Path | None = None
@@ -59,7 +72,11 @@ class Model:
     recalls: dict[str, float | None] = field(default_factory=dict)
     leave_one_out: Metrics | None = None
     left_out: int = 0
+    held_out_scores: HeldOut | None = None
     suspects: list[Suspect] = field(default_factory=list)
+    test_score: Metrics | None = None
+    test_images: int = 0
+    labels_unused: int = 0
     _encoder: tuple[object, "featcache.ImageEncoder"] | None = None
 
     @property
@@ -74,6 +91,8 @@ class Model:
         self,
         images: "Images | Sequence[Images]",
         *,
+        coverage: float | None = None,
+        prevalence: Mapping[str, float] | None = None,
         root: AnyPath | None = None,
         model: str | Sequence[str] | None = None,
         device: str | None = None,
@@ -84,10 +103,16 @@ class Model:
         Args:
             images: A cache; or one or a list of: a folder, a table of paths, an image file, a PIL
                 image, an array [height, width] or [height, width, bands].
+            coverage: Also give each image a set of labels, which holds the true one for this
+                share of each class's images.
+            prevalence: How common classes are among these images, such as `{"malignant": 0.05}`.
             root: The folder that a table's paths start from.
             model: Where the encoder is, if not where the model says. A list, if it has several.
             device, precision: For the encoder, as in `extract`.
         """
+        # First on no images, so that a request that cannot be met is refused before any encoding.
+        nothing = self._predictions([], [], [], np.empty((0, len(self.classes))), None)
+        self._decided(nothing, coverage, prevalence)
         is_one_array = (
             isinstance(images, np.ndarray) and images.dtype.kind in "buif" and images.ndim < 4
         )
@@ -102,12 +127,36 @@ class Model:
                 predictions = self._predict_images(queries, self._loaded(copies, device, precision))
         for path, reason in predictions.skipped[:20]:
             log.warning(f"No prediction for {path}: {reason}")
-        return predictions
+        return self._decided(predictions, coverage, prevalence)
+
+    def score_rows(
+        self, cache: Cache, rows: np.ndarray, copies: Sequence[str] = ()
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Log probabilities [rows, classes] for some rows of a cache, and which are unfamiliar."""
+        needs, encoders = self.adapter.needs, self.description.encoders
+        whose = f"{self._name} and {cache.path}"
+        records.require_same_encoders(encoders, cache.header.encoders, whose)
+        if needs.layers and not set(records.layers_of(encoders)) <= set(cache.taps):
+            raise FeatcacheError(f"{cache.path} leaves out layers that the model was fitted on.")
+        views = int(cache.view_counts[rows].min()) if needs.query_views else 0
+        if needs.query_views and not views:
+            raise FeatcacheError(f"The model needs views of every image, which {cache.path} lacks.")
+        if needs.text_tower and not self.adapter.text_tower:
+            copy = copies[0] if copies else None
+            self.adapter.text_tower = featcache.load_text_tower(
+                encoders[0], self._name, copy, self.device
+            )
+
+        features = Features(CacheReader(cache, NO_ROWS), rows, cache.taps, self.device, views)
+        return self._score(block for _, block in features.blocks())
 
     def save(self, output: AnyPath) -> None:
         """Write one HDF5 file that `load` and `predict` read. It replaces only an earlier model."""
         featcache.check_outputs({"model": output}, [])
-        write_model(Path(output), Saved(self.adapter, self.description, self.familiarity))
+        write_model(
+            Path(output),
+            Saved(self.adapter, self.description, self.familiarity, self.own_scores, self.trace),
+        )
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each class: its wording and, after `fit`, its labels and its held-out recall."""
@@ -145,24 +194,8 @@ class Model:
         return self._encoder[1]
 
     def _predict_cache(self, cache: Cache, copies: list[str]) -> Predictions:
-        needs, encoders = self.adapter.needs, self.description.encoders
-        whose = f"{self._name} and {cache.path}"
-        records.require_same_encoders(encoders, cache.header.encoders, whose)
-        if needs.layers and not set(records.layers_of(encoders)) <= set(cache.taps):
-            raise FeatcacheError(f"{cache.path} leaves out layers that the model was fitted on.")
-        views = int(cache.view_counts.min()) if needs.query_views else 0
-        if needs.query_views and not views:
-            raise FeatcacheError(f"The model needs views of every image, which {cache.path} lacks.")
-        if needs.text_tower and not self.adapter.text_tower:
-            copy = copies[0] if copies else None
-            self.adapter.text_tower = featcache.load_text_tower(
-                encoders[0], self._name, copy, self.device
-            )
-
         paths = list(cache.images.path)
-        rows = np.arange(len(paths))
-        features = Features(CacheReader(cache, NO_ROWS), rows, cache.taps, self.device, views)
-        scores, unfamiliar = self._score([block for _, block in features.blocks()])
+        scores, unfamiliar = self.score_rows(cache, np.arange(len(paths)), copies)
         order = sorted(range(len(paths)), key=lambda row: featcache.natural_order(paths[row]))
         inputs = sorted([*paths, *dict(cache.skipped)], key=featcache.natural_order)
         return self._predictions(inputs, cache.skipped, order, scores, unfamiliar)
@@ -194,16 +227,39 @@ class Model:
         return self._predictions(queries.paths, skipped, order, scores, unfamiliar)
 
     def _score(self, blocks: Iterable[Features]) -> tuple[np.ndarray, np.ndarray | None]:
-        """The probabilities [images, classes], and which images are unfamiliar, if that can be told."""
+        """Log probabilities [images, classes], and which images are unfamiliar, if that can be told."""
         classes, judge = len(self.classes), self.familiarity
         scores, flags = [torch.empty(0, classes)], [torch.empty(0, dtype=torch.bool)]
         for features in blocks:
-            scores.append(probabilities(self.adapter, features, classes))
+            scores.append(log_probabilities(self.adapter, features, classes))
             if judge and set(judge.layers) <= set(features.taps):
                 flags.append(judge.unfamiliar(features).cpu())
             else:
                 judge = None
         return torch.cat(scores).numpy(), torch.cat(flags).numpy() if judge else None
+
+    def _decided(
+        self, found: Predictions, coverage: float | None, prevalence: Mapping[str, float] | None
+    ) -> Predictions:
+        """The threshold and the sets make promises about each class, whatever its prevalence."""
+        scores = adjusted = found.log_probabilities
+        if prevalence:
+            if not found.calibrated:
+                raise FeatcacheError(
+                    f"{self._name} is uncalibrated, so `prevalence` would mislead."
+                )
+            adjusted = with_prevalence(scores, prevalence, self.classes)
+        chosen = decide(scores, adjusted.argmax(1), self.description.threshold, self.classes)
+        sets = None
+        if coverage is not None:
+            if self.own_scores is None:
+                raise FeatcacheError(
+                    f"{self._name} has no held-out scores for `coverage`. Fit it again."
+                )
+            cuts = self.own_scores.cuts(coverage, range(len(self.classes)), self.classes)
+            sets = log_odds(scores) >= cuts
+            sets[np.arange(len(sets)), chosen] = True
+        return replace(found, log_probabilities=adjusted, chosen=chosen, sets=sets)
 
     def _predictions(
         self,
@@ -217,7 +273,8 @@ class Model:
         return Predictions(
             paths=[path for path in inputs if path not in faults],
             classes=self.classes,
-            probabilities=scores[rows],
+            log_probabilities=scores[rows],
+            chosen=scores[rows].argmax(1),
             unfamiliar=None if unfamiliar is None else unfamiliar[rows],
             calibrated=self.adapter.temperature_ is not None,
             skipped=skipped,
@@ -238,7 +295,8 @@ def load(
     # The method's float64 was spent in fitting, but its saved tensors may still be of that type.
     on = featcache.pick_device(None if device == "mps" else device, float64=True)
     saved = read_model(Path(path), on, method)
-    return Model(*saved, on, name_of(type(saved.adapter)), Path(path))
+    inner = saved.adapter.method if isinstance(saved.adapter, RestByText) else saved.adapter
+    return Model(*saved, on, name_of(type(inner)), Path(path))
 
 
 def predict(
@@ -246,6 +304,8 @@ def predict(
     images: "Images | Sequence[Images]",
     output: AnyPath | None = None,
     *,
+    coverage: float | None = None,
+    prevalence: Mapping[str, float] | None = None,
     root: AnyPath | None = None,
     model: str | Sequence[str] | None = None,
     method: MethodArgument | None = None,
@@ -256,7 +316,7 @@ def predict(
 
     Args:
         fitted: A model, or its file.
-        images, root, model, device, precision: As for `Model.predict`.
+        images, coverage, prevalence, root, model, device, precision: As for `Model.predict`.
         output: A CSV to write.
         method: As for `load`.
     """
@@ -264,7 +324,15 @@ def predict(
     files = [path for path in given if isinstance(path, str | os.PathLike)]
     featcache.check_outputs({"predictions": output}, files)
     loaded = fitted if isinstance(fitted, Model) else load(fitted, method=method, device=device)
-    predictions = loaded.predict(images, root=root, model=model, device=device, precision=precision)
+    predictions = loaded.predict(
+        images,
+        coverage=coverage,
+        prevalence=prevalence,
+        root=root,
+        model=model,
+        device=device,
+        precision=precision,
+    )
     if output:
         predictions.save(output)
     return predictions

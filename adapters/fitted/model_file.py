@@ -1,5 +1,6 @@
 """A fitted method in one HDF5 file: tensors and JSON, never code (docs/format.md)."""
 
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +10,7 @@ from pydantic import JsonValue, ValidationError
 from torch import Tensor
 
 import featcache
+from adapters.fitted.decisions import OwnScores, Threshold
 from adapters.fitted.familiarity import Familiarity
 from adapters.methods.base import Adapter
 from adapters.methods.registry import (
@@ -19,6 +21,7 @@ from adapters.methods.registry import (
     configured,
     name_of,
 )
+from adapters.unlabelled.by_text import RestByText
 from featcache import FeatcacheError, first_fault, records
 
 
@@ -29,7 +32,7 @@ class TensorEntry(records.Record):
     key: str | None
     shape: list[int]
     boolean: bool = False
-    owner: Literal["method", "familiarity"] = "method"
+    owner: Literal["method", "familiarity", "text", "held out", "trace"] = "method"
 
 
 class Description(records.Record):
@@ -41,6 +44,7 @@ class Description(records.Record):
     more_encoders: list[records.EncoderInfo] = []
     views: records.ViewInfo
     labels_used: int
+    threshold: Threshold | None = None
 
     @property
     def encoders(self) -> list[records.EncoderInfo]:
@@ -60,12 +64,17 @@ class Saved(NamedTuple):
     adapter: Adapter
     description: Description
     familiarity: Familiarity | None = None
+    own_scores: OwnScores | None = None
+    trace: featcache.Trace | None = None
 
 
 def write_model(path: Path, saved: Saved) -> None:
-    adapter, description, familiarity = saved
+    adapter, description, familiarity, own_scores, trace = saved
     values: dict[str, Any] = {}
     tensors: list[tuple[Any, str, str | None, Tensor]] = []
+    if isinstance(adapter, RestByText):
+        tensors += [("text", n, None, v) for n, v in adapter.state.items() if torch.is_tensor(v)]
+        adapter = adapter.method
     for name, value in adapter.state.items():
         if isinstance(value, Tensor):
             tensors.append(("method", name, None, value))
@@ -75,6 +84,9 @@ def write_model(path: Path, saved: Saved) -> None:
             values[name] = value
     if familiarity:
         tensors += [("familiarity", name, None, value) for name, value in familiarity.state.items()]
+    for owner, arrays in (("held out", own_scores), ("trace", trace)):
+        named = arrays._asdict() if arrays else {}
+        tensors += [(owner, name, None, torch.tensor(array)) for name, array in named.items()]
     entries = [
         TensorEntry(
             owner=owner, name=name, key=key, shape=list(t.shape), boolean=t.dtype == torch.bool
@@ -95,8 +107,8 @@ def write_model(path: Path, saved: Saved) -> None:
         raise FeatcacheError(
             f"Cannot save {method}, as only tensors and JSON are stored: {first_fault(error)}."
         ) from None
-    arrays = {f"state/{at}": _as_rows(tensor) for at, (*_, tensor) in enumerate(tensors)}
-    featcache.write_container(path, "model", header, arrays)
+    stored = {f"state/{at}": _as_rows(tensor) for at, (*_, tensor) in enumerate(tensors)}
+    featcache.write_container(path, "model", header, stored)
 
 
 def read_model(path: Path, device: torch.device, method: MethodArgument | None = None) -> Saved:
@@ -111,7 +123,7 @@ def read_model(path: Path, device: torch.device, method: MethodArgument | None =
         kind = built_in(header.method) if method is None else choose(method, {})[0].kind
         if name_of(kind).rpartition(":")[2] != header.method.rpartition(":")[2]:
             raise FeatcacheError(f"{path} holds the method {header.method}, not {name_of(kind)}.")
-        states: dict[str, dict[str, Any]] = {"method": dict(header.values), "familiarity": {}}
+        states: dict[str, dict[str, Any]] = defaultdict(dict, method=dict(header.values))
         for at, entry in enumerate(header.tensors):
             array = file.read(f"state/{at}")
             if array.dtype.kind == "S" or array.shape != (tuple(entry.shape) or (1,)):
@@ -124,8 +136,20 @@ def read_model(path: Path, device: torch.device, method: MethodArgument | None =
                 state.setdefault(entry.name, {})[entry.key] = tensor
     adapter = configured(kind, header.options)
     adapter.restore(states["method"], header.state_version)
+    if states["text"]:
+        adapter = RestByText(method=adapter)
+        adapter.restore(states["text"], version=1)
     familiarity = Familiarity.restore(states["familiarity"]) if states["familiarity"] else None
-    return Saved(adapter, header.description, familiarity)
+    own_scores = _arrays(OwnScores, states["held out"], path)
+    trace = _arrays(featcache.Trace, states["trace"], path)
+    return Saved(adapter, header.description, familiarity, own_scores, trace)
+
+
+def _arrays(kind: Any, state: dict[str, Tensor], path: Path) -> Any:
+    """As the named tuple `kind`; None in a file of format 1."""
+    if state and set(state) != set(kind._fields):
+        raise FeatcacheError(f"{path} is damaged: its {kind.__name__} is incomplete.")
+    return kind(**{name: values.cpu().numpy() for name, values in state.items()}) if state else None
 
 
 def _as_rows(tensor: Tensor) -> np.ndarray:

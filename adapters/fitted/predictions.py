@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,33 +24,42 @@ class Predictions:
     Attributes:
         paths: The images that have a prediction. One given in memory is `<image N>`.
         classes: The labels, in the order of the probabilities' columns.
-        probabilities: [paths, classes].
+        log_probabilities: [paths, classes].
+        chosen: [paths], each one's class: the likeliest, unless it reaches the model's threshold.
         unfamiliar: [paths], true for an image unlike the training images, whose prediction means
             little. None if the model cannot tell.
         calibrated: Whether the probabilities were fitted to held-out images.
         skipped: The path of each input that has no prediction, and the reason.
         inputs: Every input's path, in order.
+        sets: [paths, classes], true for the classes in each image's set. None without `coverage`.
     """
 
     paths: list[str]
     classes: list[str]
-    probabilities: np.ndarray
+    log_probabilities: np.ndarray
+    chosen: np.ndarray
     unfamiliar: np.ndarray | None
     calibrated: bool
     skipped: list[Skipped]
     inputs: list[str]
+    sets: np.ndarray | None = None
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        """[paths, classes]."""
+        return np.exp(self.log_probabilities)
 
     @property
     def labels(self) -> list[str]:
-        """The likeliest class of each of `paths`."""
-        return [self.classes[at] for at in self.probabilities.argmax(1)]
+        """Of each of `paths`."""
+        return [self.classes[at] for at in self.chosen]
 
     def to_frame(self) -> "pd.DataFrame":
         """The columns of predictions.csv."""
         import pandas as pd
 
         frame = pd.DataFrame(self._rows(), columns=self._columns())
-        numbers = dict.fromkeys(frame.columns[2:-3], float)
+        numbers = dict.fromkeys(frame.columns[2 : 3 + len(self.classes)], float)
         return frame.astype(numbers | {"calibrated": "boolean", "unfamiliar": "boolean"})
 
     def save(self, output: str | os.PathLike[str]) -> None:
@@ -76,15 +87,18 @@ class Predictions:
 
     def _columns(self) -> list[str]:
         names = [f"p_{label}" for label in self.classes]
-        return ["path", "label", "confidence", *names, "calibrated", "unfamiliar", "error"]
+        sets = [] if self.sets is None else ["set"]
+        return ["path", "label", "confidence", *names, "calibrated", *sets, "unfamiliar", "error"]
 
     def _rows(self) -> Iterator[list[Any]]:
         reasons, labels, at = dict(self.skipped), self.labels, 0
         for path in self.inputs:
             if path in reasons:
-                yield [path, *[None] * (len(self.classes) + 4), reasons[path]]
+                yield [path, *[None] * (len(self._columns()) - 2), reasons[path]]
                 continue
             shares = self.probabilities[at].astype(float).round(6).tolist()
             unfamiliar = None if self.unfamiliar is None else bool(self.unfamiliar[at])
-            yield [path, labels[at], max(shares), *shares, self.calibrated, unfamiliar, None]
+            sets = [] if self.sets is None else ["|".join(compress(self.classes, self.sets[at]))]
+            confidence = shares[self.chosen[at]]
+            yield [path, labels[at], confidence, *shares, self.calibrated, *sets, unfamiliar, None]
             at += 1

@@ -84,6 +84,10 @@ class Adapter:
         """[draws, images, classes]. Override it to score many draws in one product."""
         return torch.stack([adapter.logits(features) for adapter in fitted])
 
+    def for_classes(self, task: Task) -> "Adapter | None":
+        """What it has learnt, for the classes of a task with no support. None if nothing carries over."""
+        return None if self.needs.labels else type(self)(**self.options).fit(task)
+
     def lacks(self, fewest_shots: int, views: int) -> str:
         """What it needs that a draw with so many shots and views would not give; empty if nothing."""
         return ""

@@ -1,5 +1,6 @@
 """CLIP-Adapter: Better Vision-Language Models with Feature Adapters."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Annotated, Self
 
@@ -67,6 +68,11 @@ class ClipAdapter(Adapter):
     def logits(self, features: Features) -> Tensor:
         network = Bottleneck(self.down_, self.up_, self.ratio_)
         return network(features[EMBEDDING]) @ self.text_.T
+
+    def for_classes(self, task: Task) -> Self:
+        other = copy(self)
+        other.text_ = task.prompts.logit_scale * task.prompts.classifier()
+        return other
 
     def _train(self, task: Task, ratio: float) -> Bottleneck:
         pool, generator = task.support.views(), task.generator()

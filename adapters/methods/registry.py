@@ -24,6 +24,7 @@ BUILT_IN = {
     "simnl": "simnl:SimNL",
     "scan": "scan:Scan",
     "layer-ridge": "layer_ridge.method:LayerRidge",
+    "layer-ridge-pool": "layer_ridge.pool:LayerRidgePool",
     "tip-adapter": "tip_adapter:TipAdapter",
     "tip-adapter-f": "tip_adapter:TipAdapterF",
     "ape": "ape:Ape",
@@ -107,7 +108,8 @@ def choose(
     asked: dict[str, Choice] = {}
     for argument in limits.listed(arguments):
         if isinstance(argument, str) and argument.lower() == "all":
-            cached = [name for name, kind in list_methods().items() if not kind.needs.text_tower]
+            needs = {name: kind.needs for name, kind in list_methods().items()}
+            cached = [name for name, own in needs.items() if not (own.text_tower or own.pool)]
             asked = {n: replace(_choice(n), through_all=True) for n in cached} | asked
         else:
             choice = _choice(argument)
@@ -168,7 +170,7 @@ def parse_settings(assignments: Sequence[str]) -> dict[str, dict[str, list[str]]
 def _variants(choice: Choice, settings: Mapping[str, Any]) -> list[Choice]:
     """The options in the method's own name or instance come before `settings`."""
     values = {
-        option: value if isinstance(value, list) and not _takes_a_list(choice, option) else [value]
+        option: _values(choice, option, value)
         for typed, value in settings.items()
         if (option := typed.replace("-", "_")) not in choice.options
     }
@@ -181,8 +183,16 @@ def _variants(choice: Choice, settings: Mapping[str, Any]) -> list[Choice]:
     return variants
 
 
-def _takes_a_list(choice: Choice, option: str) -> bool:
-    return isinstance(choice.kind().options.get(option), list | tuple)
+def _values(choice: Choice, option: str, given: object) -> list[Any]:
+    """A list, or text with commas, holds several; unless the option itself takes a list or any text."""
+    if isinstance(choice.kind().options.get(option), list | tuple):
+        return [given]
+    takes_text = get_type_hints(choice.kind).get(option) in (str, str | None)
+    return [
+        value
+        for each in (given if isinstance(given, list) else [given])
+        for value in (each.split(",") if isinstance(each, str) and not takes_text else [each])
+    ]
 
 
 def configured(kind: type[Adapter], options: Mapping[str, Any]) -> Adapter:

@@ -11,7 +11,7 @@ from typing import Literal, Self
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import cross_entropy, normalize
 
 from adapters.episodes.features import Features, block_layers
 from adapters.episodes.task import Needs, Task, balanced_weights, class_means, class_sums
@@ -19,6 +19,7 @@ from adapters.methods.base import Adapter, Saves
 from adapters.methods.class_bias import fit_temperature
 from adapters.methods.held_out import ENOUGH_PER_CLASS, held_out_folds
 from adapters.methods.prototypes import ClassMembers, separability
+from adapters.methods.search import validation_score
 from adapters.methods.text_alignment import aligned_text, visual_prototypes
 from featcache import EMBEDDING, dot_products
 
@@ -26,6 +27,7 @@ CONSERVATIVE_MODALITIES = ("ct", "mri")
 EPSILON = 1e-12
 MOST_FOLDS = 16
 ENOUGH_HELD_OUT = 2000
+RIDGES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 3.0)  # the paper's comes first, and wins a tie
 
 
 def residual_map(basis: Tensor, residual: Tensor, ridge: float) -> Tensor:
@@ -53,7 +55,8 @@ class Tcla(Adapter):
         beta: the sharpness of the prototype kernel (eq. 6).
         beta_text: the sharpness of the sentences' weights (eq. 9).
         gamma: how fast a class's spread lowers its reliability (eq. 14).
-        ridge: lambda of eq. 17.
+        ridge: lambda of eq. 17. The paper's is 1. `auto` picks it on the held-out support, and
+            with validation images it is tuned on those, unless you have set another value.
         token: a layer's feature: its class token, or the mean of its patches.
         renormalise: whether prototypes and texts are normalised again after averaging.
         final_norm: whether a layer passes the encoder's last norm before its projection (eq. 8).
@@ -83,7 +86,7 @@ class Tcla(Adapter):
     beta: PositiveFloat = 10.0
     beta_text: NonNegativeFloat = 20.0
     gamma: NonNegativeFloat = 1.0
-    ridge: PositiveFloat = 1.0
+    ridge: PositiveFloat | Literal["auto"] = 1.0
     token: Literal["cls", "mean"] = "cls"
     renormalise: bool = True
     final_norm: bool = True
@@ -111,12 +114,14 @@ class Tcla(Adapter):
         residual = (task.one_hot() - zero_shot).double()  # eq. 16
         strength = task.shots / (task.shots + 1) if conservative else 1.0  # mu of eq. 20
         basis = self._support_basis(list(self.prototypes_.values()), features)
-        self.correction_ = self._correction(basis, residual, task.balance, strength)
+        is_tuned = self.ridge == "auto" or (task.validation and self.ridge == RIDGES[0])
+        ridges = RIDGES if is_tuned else (float(self.ridge),)
+        corrections = self._corrections(basis, residual, task.balance, strength, ridges)
 
         # For the temperature, the prototypes and the ridge are fitted again without each fold.
         # The layers, the sample weights and the text stay as they are.
         folds, known = held_out_folds(task.labels, task.groups, MOST_FOLDS)
-        left_out = torch.full_like(zero_shot, torch.nan)
+        left_out = zero_shot.new_full((len(ridges), *zero_shot.shape), torch.nan)
         for fold in _enough_folds(folds[known], task):
             kept = folds != fold
             prototypes = [
@@ -128,16 +133,20 @@ class Tcla(Adapter):
             balance = (
                 task.balance[kept] if task.equal_classes else balanced_weights(task.labels[kept])
             )
-            correction = self._correction(basis[kept], residual[kept], balance, strength)
+            refitted = self._corrections(basis[kept], residual[kept], balance, strength, ridges)
             out = ~kept & known
-            left_out[out] = zero_shot[out] + basis[out] @ correction  # eq. 19
+            left_out[:, out] = zero_shot[out] + basis[out] @ refitted  # eq. 19
 
-        scored = left_out[:, 0].isfinite()
+        scored = left_out[0, :, 0].isfinite()
+        best = self._best_ridge(task, corrections, left_out[:, scored], task.labels[scored])
+        self.correction_: Tensor = corrections[best]
         self._left_out, self.temperature_ = None, None
         if scored.any():
-            self._left_out = left_out
-            self.temperature_ = fit_temperature(left_out[scored], task.labels[scored])
+            self._left_out = left_out[best]
+            self.temperature_ = fit_temperature(left_out[best, scored], task.labels[scored])
         self.notes_ = {"mode": mode, "layers": " ".join(self.layers_)}
+        if len(ridges) > 1:
+            self.notes_["ridge"] = ridges[best]
         return self
 
     def logits(self, features: Features) -> Tensor:
@@ -244,17 +253,39 @@ class Tcla(Adapter):
         affinities = [dot_products(*pair) for pair in zip(prototypes, features, strict=True)]
         return self._basis(affinities).T
 
-    def _correction(
-        self, basis: Tensor, residual: Tensor, balance: Tensor, strength: float
+    def _corrections(
+        self,
+        basis: Tensor,
+        residual: Tensor,
+        balance: Tensor,
+        strength: float,
+        ridges: Sequence[float],
     ) -> Tensor:
-        """mu eta W of eq. 19: [classes, classes]."""
+        """mu eta W of eq. 19, for each lambda: [ridges, classes, classes]."""
         if self.stage != "d":  # the ablation adds the sharp basis as it is
-            return torch.eye(basis.shape[1], device=basis.device)
+            return torch.eye(basis.shape[1], device=basis.device).repeat(len(ridges), 1, 1)
         # Weighted least squares, or the ridge would all but ignore a rare class. The weights are
         # all 1 for equal classes, which is the paper's case.
         roots = balance.double().sqrt()[:, None]
-        mapping = residual_map(roots * basis, roots * residual, self.ridge)
-        return strength * mapping.float()
+        mappings = [residual_map(roots * basis, roots * residual, ridge) for ridge in ridges]
+        return strength * torch.stack(mappings).float()
+
+    def _best_ridge(self, task: Task, corrections: Tensor, left_out: Tensor, labels: Tensor) -> int:
+        """left_out: logits [ridges, images, classes] of the held-out images, which have `labels`."""
+        if len(corrections) == 1:
+            return 0
+        if task.validation:
+            scores = []
+            for correction in corrections:
+                self.correction_ = correction
+                scores.append(validation_score(task.validation, self.logits))
+            return scores.index(max(scores))
+        if not len(labels):  # at one shot nothing can be held out
+            return 0
+        # The log loss, since accuracy on a few images would mostly tie.
+        tempered = (logits / fit_temperature(logits, labels) for logits in left_out)
+        losses = [cross_entropy(logits, labels, reduction="none") for logits in tempered]
+        return int((torch.stack(losses) @ balanced_weights(labels)).argmin())
 
 
 def _enough_folds(folds: Tensor, task: Task) -> list[int]:

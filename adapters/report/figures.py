@@ -3,16 +3,17 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from adapters.report import layer_figures, score_figures
-from adapters.report.style import COLOURS, STYLE
+from adapters.report import layer_figures, score_figures, sweep_figures
+from adapters.report.style import COLOURS, styled
 from adapters.study.evidence import MethodEvidence
 from adapters.study.log import StudyLog
 from adapters.study.results import Results
 from adapters.study.sweep import Sample
+
+SWEEP_CAPTION = "These are test scores. To report the best of them would flatter the method."
 
 
 class Captioned(NamedTuple):
@@ -28,16 +29,32 @@ def figures_of(
     """By data set, with the means over several first. Only the maps of layers need the cache."""
     names = dict.fromkeys(cell.dataset for cell in results.summary())
     found = {}
-    with matplotlib.rc_context(STYLE):
+    with styled(names_in(results, record)):
         for name in sorted(names, key=lambda name: name in record.caches):
             figure = score_figures.score_against_shots(results, name)
             caption = "Bars are 95% t intervals over seeds."
+            if any(run.pick for run in results.runs):
+                caption += (
+                    " A labelling loop's labels per class are a mean: the classes are unequal."
+                )
             found[name] = [Captioned("shots", "Score against shots", caption, figure)]
+            if swept := sweep_figures.score_against_option(results, name):
+                found[name].append(
+                    Captioned("sweep", "Score against an option", SWEEP_CAPTION, swept)
+                )
             if methods := record.evidence(name):
                 labels = record.caches[name]["scored_classes"]
                 found[name] += _class_figures(methods, labels, results.methods)
                 found[name] += _layer_figures(methods, labels, samples.get(name))
     return found
+
+
+def names_in(results: Results, record: StudyLog) -> list[str]:
+    """All of the user's text that a figure may show."""
+    classes = [
+        label for cache in record.caches.values() for label in cache.get("scored_classes", ())
+    ]
+    return [*record.caches, *results.methods, *classes]
 
 
 def _setting(methods: Mapping[str, MethodEvidence]) -> str:

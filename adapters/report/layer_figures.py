@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from adapters.report.style import COLOURS, panels, short, side_legend
+from adapters.report.style import COLOURS, panels, side_legend, wrapped
 from adapters.study.evidence import MethodEvidence
 from adapters.study.sweep import Sample
 from featcache import EMBEDDING, Cache, block_number
@@ -42,8 +42,7 @@ def layer_maps(
     figure, cells = panels(len(layers), 2.7, 2.5, per_row=3)
     for axes, layer, points in zip(cells, layers, maps, strict=True):
         for colour, c in zip(COLOURS, classes, strict=False):
-            # matplotlib leaves a name that starts with an underscore out of the legend.
-            name = " " + short(labels[c])
+            name = wrapped([labels[c]])[0]
             across, down = points[sample.labels[shown] == c].T
             axes.scatter(across, down, s=9, color=colour, label=name, linewidths=0)
         axes.set(title="final embedding" if layer == EMBEDDING else layer, xticks=[], yticks=[])

@@ -3,23 +3,20 @@
 import base64
 import io
 import json
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, get_args
 
 import jinja2
-import matplotlib
 
-from adapters.report.figures import Captioned, figures_of
-from adapters.report.style import STYLE
+from adapters.report.figures import Captioned, figures_of, names_in
+from adapters.report.style import styled
 from adapters.study.evidence import MethodEvidence
 from adapters.study.log import StudyLog
 from adapters.study.results import Metric, Results
 from adapters.study.sweep import Sample
-from adapters.study.tables import ScoreTable, difference_tables, score_tables
+from adapters.study.tables import ScoreTable, dataset_tables, difference_tables, score_tables
 from featcache import atomic_file, write_text
 
 ROUTES_SHOWN = 12
@@ -54,7 +51,7 @@ class Section:
 def write_report(
     folder: Path, results: Results, record: StudyLog, samples: Mapping[str, Sample]
 ) -> Path:
-    tables = score_tables(results) + difference_tables(results)
+    tables = dataset_tables(results) + score_tables(results) + difference_tables(results)
     others = [t for m in get_args(Metric) if m != results.metric for t in score_tables(results, m)]
     sections = []
     for number, (name, figures) in enumerate(figures_of(results, record, samples).items(), 1):
@@ -65,24 +62,29 @@ def write_report(
             record.caches.get(name),
             [table for table in tables if table.dataset == name],
             [table for table in others if table.dataset == name],
-            [_saved(figure, prefix) for figure in figures],
+            [saved(figure, prefix, names_in(results, record)) for figure in figures],
             record.evidence(name),
         )
         sections.append(section)
-    template = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
-    page = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(template)
     experiment = record.experiment | {"caches": record.caches}
     settings = json.dumps(experiment, indent=1, default=str, ensure_ascii=False)
-    text = page.render(sections=sections, experiment=experiment, settings=settings)
+    text = rendered(
+        "report.html.jinja", sections=sections, experiment=experiment, settings=settings
+    )
     write_text(folder / "report.html", text)
     return folder / "report.html"
 
 
-def _saved(captioned: Captioned, prefix: Path) -> Picture:
+def rendered(template: str, **values: object) -> str:
+    loader = jinja2.PackageLoader(__package__, "")
+    pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    return pages.get_template(template).render(values)
+
+
+def saved(captioned: Captioned, prefix: Path, names: Iterable[str]) -> Picture:
     """Save a figure as PNG and PDF, and return it as the page holds it."""
     name, title, caption, figure = captioned
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables still show the name
+    with styled(names):
         figure.savefig(png := io.BytesIO(), format="png", dpi=DOTS_PER_INCH)
         figure.set_layout_engine("none")  # laid out once is enough
         with atomic_file(Path(f"{prefix}-{name}.pdf")) as file:

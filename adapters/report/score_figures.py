@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from adapters.report.style import line_style, panels, short, side_legend
+from adapters.report.style import line_style, most_lines, panels, side_legend, wrapped
 from adapters.study.evidence import MethodEvidence
 from adapters.study.results import Results
 from adapters.study.tables import METRIC_NAMES
@@ -41,7 +41,7 @@ def score_against_shots(results: Results, dataset: str) -> Figure:
         axes.grid(axis="y", alpha=0.3)
         axes.set(
             xlabel="labels per class",
-            title=f"{noise:.0%} wrong" if len(lines) > 1 else short(dataset),
+            title=f"{noise:.0%} wrong" if len(lines) > 1 else wrapped([dataset])[0],
         )
     cells[0].set_ylabel(f"{METRIC_NAMES[results.metric]} (%)")
     side_legend(figure)
@@ -69,8 +69,9 @@ def confusion_matrices(methods: Mapping[str, MethodEvidence], labels: Sequence[s
         pairs = [pair for pair, _ in sum(shares.values(), Counter()).most_common()]
         confused = [label for pair in pairs if pair[0] != pair[1] for label in pair]
         shown = list(dict.fromkeys([*confused, *shown]))[:MOST_CLASSES_IN_A_MATRIX]
-    names = [short(labels[at]) for at in shown]
-    side, for_names = max(2.2, 0.26 * len(shown)), 0.04 * max(map(len, names))
+    names = wrapped([labels[at] for at in shown])
+    side = max(2.2, max(0.26, 0.17 * most_lines(names)) * len(shown))
+    for_names = 0.04 * max(len(line) for name in names for line in name.split("\n"))
     figure, cells = panels(
         len(methods), side + for_names / 2, side + for_names + 0.5, 2 if len(shown) > 6 else 4
     )
@@ -99,11 +100,13 @@ def recall_by_class(
     """The classes with the lowest mean recall come first."""
     found = {name: 100 * recalls(method, len(labels)) for name, method in methods.items()}
     shown = np.argsort(np.mean(list(found.values()), 0), kind="stable")[:MOST_CLASSES_IN_RECALL]
-    figure, (axes,) = panels(1, 6.5, max(0.8 + 0.2 * len(shown), 0.2 * len(methods), 1.6))
+    names = wrapped([labels[at] for at in shown])
+    per_class = 0.06 + 0.14 * most_lines(names)
+    figure, (axes,) = panels(1, 6.5, max(0.8 + per_class * len(shown), 0.2 * len(methods), 1.6))
     for at, (name, recall) in enumerate(found.items()):
         heights = np.arange(len(shown)) + 0.4 * ((at + 0.5) / len(found) - 0.5)
         axes.plot(recall[shown], heights, linestyle="", label=name, **line_style(name, order))
-    axes.set_yticks(range(len(shown)), [short(labels[at]) for at in shown])
+    axes.set_yticks(range(len(shown)), names)
     axes.set(xlabel="recall (%)", xlim=(-2, 102), ylim=(len(shown) - 0.5, -0.5))
     axes.grid(alpha=0.3)
     side_legend(figure)

@@ -1,12 +1,22 @@
 """The look that the figures share."""
 
 import io
-from collections.abc import Sequence
+import logging
+import textwrap
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
+import matplotlib
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+log = logging.getLogger(__name__)
+
+USUAL_FONT = "DejaVu Sans"
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a class named $x$ stays text
     "text.usetex": False,
@@ -31,7 +41,7 @@ COLOURS = (
     "#332288",
 )
 MARKERS = "os^Dv<>PXh*"
-LONGEST_NAME = 28
+LONGEST_LINE, MOST_LINES = 30, 4
 
 
 class ShownFigure(Figure):
@@ -51,8 +61,52 @@ def line_style(method: str, methods: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def short(name: str) -> str:
-    return name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 1] + "…"
+@contextmanager
+def styled(names: Iterable[str]) -> Iterator[None]:
+    """For drawing and for saving, with fonts that have the characters of those `names`."""
+    fonts = _fonts_for(frozenset("".join(names)))
+    with matplotlib.rc_context(STYLE | {"font.family": fonts}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # said once, below
+        yield
+
+
+@cache
+def _fonts_for(characters: frozenset[str]) -> list[str]:
+    def lacked_by(path: str, wanted: set[str]) -> set[str]:
+        return {
+            each for each in wanted if not font_manager.get_font(path).get_char_index(ord(each))
+        }
+
+    families = [USUAL_FONT]
+    missing = lacked_by(font_manager.findfont(USUAL_FONT), set(filter(str.isprintable, characters)))
+    # The system is asked afresh, since matplotlib's list lacks a font that was installed after it.
+    for path in sorted(font_manager.findSystemFonts()) if missing else ():
+        with suppress(
+            RuntimeError, OSError, NotImplementedError
+        ):  # a font that it cannot draw with
+            if missing and (rest := lacked_by(path, missing)) != missing:
+                font_manager.fontManager.addfont(path)
+                families, missing = [*families, font_manager.get_font(path).family_name], rest
+    if missing:
+        log.warning(
+            f"No font on this computer has {min(missing)!r}, so the figures show boxes for it. Install "
+            "one, such as Noto Sans CJK, and draw them again."
+        )
+    return families
+
+
+def wrapped(names: Sequence[str]) -> list[str]:
+    """Each name whole, on several lines. Only an absurdly long one is cut, and then numbered."""
+    shown = []
+    for number, name in enumerate(names, 1):
+        lines = textwrap.wrap(name, LONGEST_LINE)
+        cut = [*lines[: MOST_LINES - 1], f"… (no. {number})"]
+        shown.append("\n".join(lines if len(lines) <= MOST_LINES else cut))
+    return shown
+
+
+def most_lines(shown: Sequence[str]) -> int:
+    return max(name.count("\n") + 1 for name in shown)
 
 
 def panels(
@@ -70,6 +124,9 @@ def panels(
 def side_legend(figure: Figure) -> None:
     entries: dict[str, Any] = {}
     for axes in figure.axes:
-        handles, labels = axes.get_legend_handles_labels()
-        entries.update(zip(labels, handles, strict=True))
+        # matplotlib's own search would skip a name that starts with an underscore.
+        drawn: list[Any] = axes.containers or [*axes.lines, *axes.collections]
+        entries |= {
+            name: each for each in drawn if not (name := str(each.get_label())).startswith("_child")
+        }
     figure.legend(list(entries.values()), list(entries), loc="outside right upper")

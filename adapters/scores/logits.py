@@ -25,8 +25,8 @@ def checked_logits(
     return logits.float()
 
 
-def probabilities(adapter: Adapter, features: Features, classes: int) -> Tensor:
+def log_probabilities(adapter: Adapter, features: Features, classes: int) -> Tensor:
     """[images, classes], on the CPU."""
     name = type(adapter).__name__
     blocks = [checked_logits([adapter], block, classes, name)[0] for _, block in features.blocks()]
-    return adapter.log_probabilities(torch.cat(blocks)).exp().cpu()
+    return adapter.log_probabilities(torch.cat(blocks)).cpu()

@@ -7,6 +7,7 @@ import numpy as np
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Episode
 from adapters.methods.base import Adapter
+from featcache import name_some
 
 
 class Suspect(NamedTuple):
@@ -23,11 +24,13 @@ def unmet_need(adapter: Adapter, dataset: Dataset, episode: Episode, position: i
     needs, encoder = adapter.needs, dataset.cache.header.encoders[position]
     if needs.text and not encoder.has_text:
         return f"text, which {encoder.name} lacks"
+    if needs.text and dataset.without_prompts:
+        return f"prompts for {name_some(dataset.without_prompts)} (`add_prompts()` with `classes`)"
     if needs.text and position:
         return "text, which a cache holds for its first encoder alone"
     if needs.layers and len(encoder.taps) == 1 and encoder.library != "arrays":
         return "the layers, which this export leaves out"
-    fewest_shots = int(np.bincount(episode.labels, minlength=1).min())
+    fewest_shots = min(np.unique(episode.fitted_labels, return_counts=True)[1].tolist(), default=0)
     return adapter.lacks(fewest_shots, dataset.support_views(episode.support))
 
 
@@ -36,4 +39,5 @@ def suspects_of(adapter: Adapter, dataset: Dataset, episode: Episode) -> list[Su
     return [
         Suspect(paths[at], labels[episode.labels[at]], labels[likelier], probability)
         for at, likelier, probability in adapter.suspects()
+        if at < len(paths)  # the rest are stand-ins
     ]

@@ -62,6 +62,8 @@ def difference(earlier: dict[str, Any] | None, now: dict[str, Any] | None) -> st
     for key, meaning in COMPARED.items():
         if key in earlier and key in now and earlier[key] != now[key]:
             return meaning
+    if earlier.get("halved_for_pool", False) != now.get("halved_for_pool", False):
+        return "test images (a study with a pool sets half of them aside)"
     for meaning, of in (("encoders", _identities), ("precisions", _precisions)):
         if of(earlier) != of(now):
             return meaning

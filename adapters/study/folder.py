@@ -1,24 +1,27 @@
 """The folder that keeps a study (docs/adapt.md). Runs are only ever added to it."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, fields
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from filelock import FileLock
 from pydantic import TypeAdapter
 
 import featcache
-from adapters.study.log import DrawKey, StudyLog, key_of
-from adapters.study.results import Cell, Estimate, Metric, Results, Run
-from adapters.study.tables import difference_tables, score_tables
+from adapters.study.conditions import digest
+from adapters.study.log import DrawKey, RunKey, StudyLog, key_of
+from adapters.study.results import Cell, Estimate, Results, Run
+from adapters.study.tables import dataset_tables, difference_tables, score_tables
 from featcache import FeatcacheError, csv_text, write_text
 
 RECORDS = ("experiment.json", "draws.jsonl", "runs.jsonl", "results.csv")
 DERIVED = ("summary.csv", "differences.csv", "tables.md", "tables.tex", "report.html")
-DRAW_FIELDS = ("dataset", "shots", "seed", "label_noise")
+DRAW_FIELDS = ("dataset", "shots", "seed", "label_noise", "pick")
+OPTIONAL = ("new_accuracy", "harmonic_mean")
 RECIPE_FIELDS = ("options", "asked", "code")
 
 
@@ -49,7 +52,7 @@ class StudyFolder:
         """What the folder holds now, and `new`."""
         with self.locked():
             is_empty = self._overwrite or not (self.path / "results.csv").exists()
-            held = StudyLog(new.experiment) if is_empty else self._read()
+            held = StudyLog(new.experiment) if is_empty else read_study(self.path)
         return held.joined_by(new, self.path)
 
     def add(self, new: StudyLog) -> StudyLog:
@@ -61,6 +64,7 @@ class StudyFolder:
             for file in [
                 *map(self.path.joinpath, stale),
                 *self.path.glob("figures/featcache-*.p[nd][gf]"),
+                *(self.path.glob("predictions/*-seed*-????????.csv") if self._overwrite else ()),
             ]:
                 file.unlink(missing_ok=True)
             experiment = log.experiment | {
@@ -84,9 +88,18 @@ class StudyFolder:
             self._overwrite = False
         return log
 
+    def predictions_file(self, key: RunKey) -> Path:
+        """The digest keeps names apart that lose their difference in a file's name."""
+        (dataset, shots, seed, noise, _), method = key
+        words = [dataset[:40], method[:60], f"{shots}shots", *[f"noise{noise:g}"] * bool(noise)]
+        name = re.sub(
+            r"[^\w.=+-]+", "_", "-".join([*words, f"seed{seed}", digest(key)[:8]]), flags=re.A
+        )
+        return self.path / "predictions" / f"{name.lstrip('.')}.csv"
+
     def write_statistics(self, results: Results) -> None:
         summary: list[tuple[object, ...]] = [(*Cell._fields, "metric", *Estimate._fields)]
-        for metric in get_args(Metric):
+        for metric in results.measures:
             summary += [(*cell, metric, *found) for cell, found in results.summary(metric).items()]
         write_text(self.path / "summary.csv", csv_text(summary))
         differences = [
@@ -95,7 +108,7 @@ class StudyFolder:
         ]
         header = (*Cell._fields, "minus", "metric", *Estimate._fields)
         write_text(self.path / "differences.csv", csv_text([header, *differences]))
-        tables = score_tables(results) + difference_tables(results)
+        tables = dataset_tables(results) + score_tables(results) + difference_tables(results)
         write_text(self.path / "tables.md", "\n\n".join(t.as_markdown() for t in tables) + "\n")
         write_text(self.path / "tables.tex", "\n\n".join(t.as_latex() for t in tables) + "\n")
 
@@ -105,22 +118,25 @@ class StudyFolder:
         except (OSError, ValueError, KeyError, TypeError):
             return False
 
-    def _read(self) -> StudyLog:
-        try:
-            return read_study(self.path)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise FeatcacheError(
-                f"The study in {self.path} cannot be read back ({type(error).__name__}: "
-                f"{str(error).splitlines()[0][:80]}). Was a file edited? Choose another output or, "
-                "to start afresh, pass `overwrite`."
-            ) from None
-
     def _text(self, name: str) -> str:
         return (self.path / name).read_text(encoding="utf-8")
 
 
 def read_study(folder: Path) -> StudyLog:
-    runs = TypeAdapter(list[Run]).validate_python(featcache.csv_records(folder / "results.csv"))
+    try:
+        return _read_study(folder)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise FeatcacheError(
+            f"The study in {folder} cannot be read back ({type(error).__name__}: "
+            f"{str(error).splitlines()[0][:80]}). Was a file edited? To start it afresh, run "
+            "`adapt()` with `overwrite`."
+        ) from None
+
+
+def _read_study(folder: Path) -> StudyLog:
+    rows = featcache.csv_records(folder / "results.csv")
+    stated = [{n: cell for n, cell in row.items() if cell or n not in OPTIONAL} for row in rows]
+    runs = TypeAdapter(list[Run]).validate_python(stated)
     experiment = json.loads((folder / "experiment.json").read_text(encoding="utf-8"))
     caches = experiment.pop("caches")
     log = StudyLog(experiment, runs={key_of(run): run for run in runs})
@@ -160,4 +176,4 @@ def _json_lines(lines: Iterable[dict[str, Any]]) -> str:
 
 def _read_json_lines(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     for line in map(json.loads, path.read_text(encoding="utf-8").splitlines()):
-        yield tuple(line.pop(name) for name in DRAW_FIELDS), line
+        yield tuple(line.pop(name, "") for name in DRAW_FIELDS), line

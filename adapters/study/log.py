@@ -8,13 +8,13 @@ from adapters.study.evidence import Evidence, MethodEvidence
 from adapters.study.results import Run
 from featcache import FeatcacheError
 
-DrawKey = tuple[str, int, int, float]
-"""The data set, the shots, the seed and the label noise."""
+DrawKey = tuple[str, int, int, float, str]
+"""The data set, the shots, the seed, the label noise and the pick."""
 RunKey = tuple[DrawKey, str]
 
 
 def key_of(run: Run) -> RunKey:
-    return (run.dataset, run.shots, run.seed, run.label_noise), run.method
+    return (run.dataset, run.shots, run.seed, run.label_noise, run.pick), run.method
 
 
 @dataclass
@@ -34,7 +34,7 @@ class StudyLog:
 
     def joined_by(self, later: "StudyLog", where: object) -> "StudyLog":
         """The runs of both. Refuses if a table would then mix runs under different conditions."""
-        if self.runs and (conflict := self._conflict(later)):
+        if self.runs and (conflict := self.conflict(later)):
             raise FeatcacheError(
                 f"{where} holds runs {conflict}. Choose another output or, to start that study "
                 "afresh, pass `overwrite`."
@@ -70,11 +70,15 @@ class StudyLog:
             for method, runs in detailed.items()
         }
 
-    def _conflict(self, later: "StudyLog") -> str:
-        for option in ("validation", "separate_patients"):
+    def conflict(self, later: "StudyLog") -> str:
+        """How this one's runs differ from any that could join them; empty if in nothing."""
+        for option in ("validation", "separate_patients", "base_to_new"):
             ours, theirs = (log.experiment["options"].get(option, False) for log in (self, later))
             if ours != theirs:
-                return f"with `{option}={ours}`"
+                is_flag = isinstance(ours, bool)
+                return (
+                    f"with{'out' * (not ours)} `{option}`" if is_flag else f"with `{option}={ours}`"
+                )
         if meaning := difference(self.experiment["test"], later.experiment["test"]):
             return f"that were scored with other {meaning}"
         for name, described in later.caches.items():

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -13,12 +13,16 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Metric = Literal["accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error"]
+Measure = Metric | Literal["new_accuracy", "harmonic_mean"]
 ALL_SETS = "mean of all sets"
 
 
 @dataclass(frozen=True)
 class Run:
-    """A row of results.csv. `draw` is a digest of the support's images and labels."""
+    """A row of results.csv. `draw` is a digest of the support's images and labels.
+
+    Under base-to-new, the last two are given, and the other measures are of the base classes.
+    """
 
     dataset: str
     method: str
@@ -41,6 +45,9 @@ class Run:
     modality: str
     draw: str
     notes: str
+    pick: str = ""
+    new_accuracy: float | None = None
+    harmonic_mean: float | None = None
 
 
 class Estimate(NamedTuple):
@@ -86,6 +93,16 @@ class Results:
     def methods(self) -> list[str]:
         return list(dict.fromkeys(run.method for run in self.runs))
 
+    @property
+    def measures(self) -> list[Measure]:
+        """All that the runs have."""
+        usual: list[Measure] = list(get_args(Metric))
+        return [*usual, "new_accuracy", "harmonic_mean"] if self.is_base_to_new else usual
+
+    @property
+    def is_base_to_new(self) -> bool:
+        return any(run.harmonic_mean is not None for run in self.runs)
+
     def records(self) -> list[dict[str, Any]]:
         """A dictionary for each run."""
         return [dict(vars(run)) for run in self.runs]
@@ -96,7 +113,7 @@ class Results:
 
         return pd.DataFrame(self.records())
 
-    def summary(self, metric: Metric | None = None) -> dict[Cell, Estimate]:
+    def summary(self, metric: Measure | None = None) -> dict[Cell, Estimate]:
         """For each data set, label noise, shots and method: the mean over seeds, and its interval."""
         return {cell: _estimate(scores.values()) for cell, scores in self._scores(metric).items()}
 
@@ -118,7 +135,7 @@ class Results:
                         found[one, other.method] = _estimate(paired)
         return found
 
-    def _scores(self, metric: Metric | None) -> dict[Cell, dict[int, _Score]]:
+    def _scores(self, metric: Measure | None) -> dict[Cell, dict[int, _Score]]:
         scores: dict[Cell, dict[int, _Score]] = defaultdict(dict)
         for run in self.runs:
             cell = Cell(run.dataset, run.label_noise, run.shots, run.method)

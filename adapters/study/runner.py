@@ -16,6 +16,7 @@ from adapters.methods.base import Adapter
 from adapters.methods.registry import Choice
 from adapters.scores.logits import checked_logits
 from adapters.study.target import Target
+from adapters.unlabelled.by_text import fit_any_counts
 from featcache import FeatcacheError
 
 BATCH_BYTES = 768 * 1024**2
@@ -27,6 +28,12 @@ class Job:
     choice: Choice
     episode: Episode
 
+    @property
+    def label(self) -> str:
+        """The method's name in the results."""
+        pick = self.episode.pick
+        return f"{self.choice.label}, {pick} labelling" if pick else self.choice.label
+
 
 @dataclass(frozen=True)
 class Fitted:
@@ -35,13 +42,16 @@ class Fitted:
     seconds: float
 
 
-def _fit_timed(adapter: Adapter, task: Task) -> float:
+def _fit_timed(job: Job, adapter: Adapter, task: Task) -> Fitted:
     started = time.perf_counter()
     adapter.text_tower = task.text_tower
-    adapter.fit(task)
+    if job.episode.pick:  # a simulated expert's classes are unequal, where a draw's never are
+        adapter, _ = fit_any_counts(adapter, task)
+    else:
+        adapter.fit(task)
     if task.labels.is_cuda:
         torch.cuda.synchronize(task.labels.device)
-    return time.perf_counter() - started
+    return Fitted(job, adapter, time.perf_counter() - started)
 
 
 def run_jobs(
@@ -64,7 +74,7 @@ def run_jobs(
         if (given := (adapter.needs, job.choice.encoder)) not in tasks:
             tasks[given] = dataset.task(job.episode, *given)
         try:
-            batch.append(Fitted(job, adapter, _fit_timed(adapter, tasks[given])))
+            batch.append(_fit_timed(job, adapter, tasks[given]))
         except (KeyboardInterrupt, FeatcacheError):
             if batch:  # what is fitted is scored and kept; a second Ctrl-C skips even that
                 yield _score(batch, len(dataset.labels), target)
@@ -83,13 +93,13 @@ def _score(batch: list[Fitted], classes: int, target: Target) -> list[tuple[Fitt
     rows = np.unique(np.concatenate(list({id(query): query for query in queries}.values())))
     by_method = defaultdict(list)
     for at, fitted in enumerate(batch):
-        by_method[fitted.job.choice.label].append(at)
+        by_method[fitted.job.choice.label, type(fitted.adapter)].append(at)
     wants_views = any(fitted.adapter.needs.query_views for fitted in batch)
     features = target.dataset.features(rows, views=target.dataset.query_views(rows) * wants_views)
     # Classes before images: reductions over a few classes are several times faster that way.
     scores = torch.empty(len(batch), len(target.dataset.labels), len(rows))
     for block, some in features.blocks():
-        for label, members in by_method.items():
+        for (label, _), members in by_method.items():
             offered = some.of_encoder(batch[members[0]].job.choice.encoder)
             logits = checked_logits(
                 [batch[at].adapter for at in members], offered, classes, label

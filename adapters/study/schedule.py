@@ -11,6 +11,7 @@ from adapters.methods.registry import Choice
 from adapters.scores.needs import unmet_need
 from adapters.study.runner import Job
 from adapters.study.target import Target
+from adapters.unlabelled.simulation import labelling_episodes
 from featcache import FeatcacheError
 
 log = logging.getLogger(__name__)
@@ -19,8 +20,13 @@ USUAL_SHOTS = (1, 2, 4, 8, 16)
 
 
 def draw_episodes(
-    sampler: Sampler, shots: Sequence[int] | None, seeds: range, label_noise: Sequence[float]
+    sampler: Sampler,
+    shots: Sequence[int] | None,
+    seeds: range,
+    label_noise: Sequence[float],
+    simulated_on: Dataset | None,
 ) -> list[Episode]:
+    """Given a data set to be `simulated_on`, the supports are those of a labelling loop."""
     if shots is None:
         shots = [k for k in USUAL_SHOTS if sampler.allows(k, seeds)] or [1]
         log.info(
@@ -30,6 +36,8 @@ def draw_episodes(
         log.warning(
             f"{sampler.where} has no labelled test split, so its validation split is scored."
         )
+    if simulated_on:
+        return labelling_episodes(simulated_on, sampler, shots, seeds)
     episodes = []
     for k in shots:
         clean = [sampler.draw(seed, k) for seed in seeds]

@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adapters.episodes.dataset import Dataset
-from adapters.episodes.draws import Sampler, ValidationMode
+from adapters.episodes.draws import Pick, Sampler, ValidationMode
 from adapters.episodes.partition import Partition
 from adapters.methods.registry import BUILT_IN, Choice, on_each_encoder
 from adapters.scores.metrics import Answers, measure
 from adapters.study.conditions import describe_cache, draw_digest
 from adapters.study.evidence import evidence_of
 from adapters.study.log import RunKey, StudyLog
+from adapters.study.new_classes import NewClasses, harmonic_mean
 from adapters.study.results import Run
 from adapters.study.runner import Fitted, Job
 from adapters.study.schedule import draw_episodes, plan_jobs
 from adapters.study.target import Target
-from featcache import FeatcacheError
+from featcache import FeatcacheError, csv_text
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Design:
     validation: ValidationMode
     strict: bool
     compare_encoders: bool
+    pick: Pick
 
 
 class Sample(NamedTuple):
@@ -48,10 +50,16 @@ class Sample(NamedTuple):
 
 
 class Sweep:
-    def __init__(self, name: str, dataset: Dataset, target: Target, design: Design) -> None:
+    def __init__(
+        self, name: str, dataset: Dataset, target: Target, design: Design, new: NewClasses | None
+    ) -> None:
+        self._new_classes = new
         self.name, self.dataset, self.target, self._design = name, dataset, target, design
         dataset.check_settings(list(BUILT_IN))
-        partition = Partition(dataset.images, target.rows is None, target.barred)
+        simulates = design.pick == "suggested"
+        with_pool = simulates or any(choice.kind.needs.pool for choice in design.choices)
+        partition = Partition(dataset.images, target.rows is None, target.barred, with_pool)
+        self._halved_for_pool = partition.halved_for_pool
         self._findings = dataset.findings() + partition.findings
         for finding in self._findings:
             log.warning(f"{name}: {finding}")
@@ -60,7 +68,8 @@ class Sweep:
         if label_free and design.shots is None and not sampler.allows(1, range(1)):
             episodes = [sampler.without_support()]
         else:
-            episodes = draw_episodes(sampler, design.shots, range(design.seeds), design.label_noise)
+            seeds, on = range(design.seeds), dataset if simulates else None
+            episodes = draw_episodes(sampler, design.shots, seeds, design.label_noise, on)
         choices, encoders = design.choices, dataset.cache.header.encoders
         if design.compare_encoders:
             if len(encoders) == 1:
@@ -71,11 +80,17 @@ class Sweep:
         self.jobs = plan_jobs(choices, episodes, dataset, target, design.strict)
         # The report shows details at each method's largest shots and lowest label noise.
         by_detail = sorted(self.jobs, key=lambda job: (job.episode.shots, -job.episode.label_noise))
-        self._detailed = {job.choice.label: _setting(job) for job in by_detail}
+        self._detailed = {job.label: _setting(job) for job in by_detail}
 
     def key(self, job: Job) -> RunKey:
         episode = job.episode
-        return (self.name, episode.shots, episode.seed, episode.label_noise), job.choice.label
+        return (
+            self.name,
+            episode.shots,
+            episode.seed,
+            episode.label_noise,
+            episode.pick,
+        ), job.label
 
     def sample(self) -> Sample:
         scored, rows = self.target.dataset, self.target.query(self.jobs[0].episode)
@@ -85,7 +100,8 @@ class Sweep:
         """Record the conditions of every planned run, so that a conflict shows before any starts."""
         dataset = self.dataset
         shown = {"classes": dataset.labels, "scored_classes": self.target.dataset.labels}
-        study.caches[self.name] = describe_cache(dataset) | shown | {"findings": self._findings}
+        found = {"findings": self._findings, "halved_for_pool": self._halved_for_pool}
+        study.caches[self.name] = describe_cache(dataset) | shown | found
         for job in self.jobs:
             (draw, method), episode = self.key(job), job.episode
             if (self.name, method) not in study.recipes:
@@ -104,31 +120,32 @@ class Sweep:
                 }
 
     def record(self, study: StudyLog, fitted: Fitted, log_probabilities: np.ndarray) -> None:
-        job, adapter, dataset, scored = (
-            fitted.job,
-            fitted.adapter,
-            self.dataset,
-            self.target.dataset,
-        )
+        job, adapter = fitted.job, fitted.adapter
+        dataset, scored = self.dataset, self.target.dataset
         key, episode = self.key(job), job.episode
         answers = Answers.of(log_probabilities, scored.images.label[self.target.query(episode)])
         details: dict[str, Any] = {"chosen": adapter.notes_}
-        if self._detailed[job.choice.label] == _setting(job):
+        if self._detailed[job.label] == _setting(job):
             details["evidence"] = evidence_of(fitted, answers, dataset, self.target).model_dump()
         notes = [
             f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
             for name, value in adapter.notes_.items()
         ]
+        metrics, new_accuracy, harmonic = measure(log_probabilities, answers), None, None
+        if self._new_classes:
+            new_accuracy, carried_over = self._new_classes.accuracy(fitted)
+            harmonic = harmonic_mean(metrics.accuracy, new_accuracy)
+            notes += ["new_classes=zero-shot"] * (not carried_over)
         study.details[key] = details
         study.runs[key] = Run(
             dataset=self.name,
-            method=job.choice.label,
+            method=job.label,
             shots=episode.shots,
             seed=episode.seed,
             labels_used=len(episode.support) + len(episode.validation)
             if adapter.needs.labels
             else 0,
-            **vars(measure(log_probabilities, answers)),
+            **vars(metrics),
             calibrated=adapter.temperature_ is not None,
             fit_seconds=round(fitted.seconds, 4),
             label_noise=episode.label_noise,
@@ -140,6 +157,22 @@ class Sweep:
             modality=dataset.info.modality,
             draw=study.draws[key[0]]["draw"],
             notes="; ".join(notes),
+            pick=episode.pick,
+            new_accuracy=new_accuracy,
+            harmonic_mean=harmonic,
+        )
+
+    def predictions(self, job: Job, log_probabilities: np.ndarray) -> str:
+        """A run's CSV, with a row for each test image."""
+        scored, rows = self.target.dataset, self.target.query(job.episode)
+        labels, images = np.array(scored.labels, object), scored.images
+        named = images.path[rows], labels[images.label[rows]], labels[log_probabilities.argmax(1)]
+        shares = (
+            [f"{share:.7g}" for share in row] for row in np.exp(log_probabilities.astype(float))
+        )
+        lines = ([*names, *own] for *names, own in zip(*named, shares, strict=True))
+        return csv_text(
+            [["path", "true", "predicted", *(f"p_{label}" for label in labels)], *lines]
         )
 
 

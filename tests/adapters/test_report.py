@@ -1,6 +1,5 @@
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -10,11 +9,9 @@ import featcache
 from adapters.report import score_figures
 from adapters.study.evidence import Evidence, MethodEvidence
 from tests.support.pictures import COLOURS, save
+from tests.support.processes import BROWSER
 
 HOSTILE = ['<img src=x onerror="alert(1)">', r"$\frac{a$ & 100%", "_猫<script>alert(2)"]
-BROWSER = next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
 
 
 @pytest.fixture(scope="module")

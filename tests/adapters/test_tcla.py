@@ -8,9 +8,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from adapters.episodes.dataset import Dataset
+from adapters.episodes.draws import Sampler
+from adapters.episodes.partition import Partition
 from adapters.episodes.synthetic import SyntheticSet
 from adapters.methods.prototypes import mahalanobis_distances
-from adapters.methods.tcla import Tcla
+from adapters.methods.search import validation_score
+from adapters.methods.tcla import RIDGES, Tcla
+from featcache import Cache
 
 
 def unit(vectors):
@@ -155,3 +160,25 @@ def test_a_held_out_fold_is_scored_as_by_a_fit_without_it():
     )
     expected = Tcla(**options).fit(without).logits(task.support.take(first))
     assert torch.allclose(Tcla(**options).fit(task).left_out_logits()[first], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("validated", [False, True])
+def test_a_tuned_ridge_is_the_best_of_the_fixed_ones(validated, cache):
+    dataset = Dataset(Cache(cache), torch.device("cpu"))
+    sampler = Sampler(
+        Partition(dataset.images), dataset.labels, "", "full" if validated else "none"
+    )
+    task = dataset.task(sampler.draw(0, 4), Tcla.needs)
+    tuned = Tcla(ridge=1.0 if validated else "auto").fit(task)
+    fixed = {ridge: Tcla(ridge=ridge).fit(replace(task, validation=None)) for ridge in RIDGES}
+
+    def badness(tcla):
+        if validated:
+            return -validation_score(task.validation, tcla.logits)
+        return torch.nn.functional.cross_entropy(
+            tcla.left_out_logits() / tcla.temperature_, task.labels
+        )
+
+    best = min(fixed, key=lambda ridge: badness(fixed[ridge]))
+    assert tuned.notes_["ridge"] == best and torch.equal(tuned.correction_, fixed[best].correction_)
+    assert "ridge" not in Tcla(ridge=0.5).fit(task).notes_

@@ -2,7 +2,7 @@ import csv
 
 import numpy as np
 
-from featcache import Cache
+from featcache import Cache, csv_text, from_arrays
 
 
 def contents(path):
@@ -33,6 +33,33 @@ def assert_same_rows(found, expected):
 def read_csv(path):
     with open(path, newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def write_labels(path, rows):
+    path.write_text(csv_text([("path", "label"), *rows]))
+    return path
+
+
+def clusters(path, train=(60,) * 4, spread=2.0, splits=True, labelled=True, groups=None, seed=0):
+    """A cache with no text, of normal clouds. A path such as `b-test-7` starts with its class."""
+    generator = np.random.default_rng(seed)
+    centres = np.random.default_rng(0).normal(size=(len(train), 48))
+    rows = [
+        (at, split, number)
+        for at, size in enumerate(train)
+        for split, count in (("train", size), ("test", 50))
+        for number in range(count)
+    ]
+    classes, split_names, _ = zip(*rows, strict=True)
+    paths = [f"{'abcdef'[at]}-{split}-{number}" for at, split, number in rows]
+    return from_arrays(
+        path,
+        centres[list(classes)] + spread * generator.normal(size=(len(rows), 48)),
+        paths=paths,
+        labels=[name[0] if labelled or "test" in name else "" for name in paths],
+        splits=split_names if splits else None,
+        groups=groups and list(map(groups, paths)),
+    )
 
 
 def figures(results):

@@ -2,8 +2,13 @@
 
 import multiprocessing
 import os
+import shutil
 import sys
 import time
+
+BROWSER = next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+)
 
 
 def _context():

@@ -1,6 +1,5 @@
 """layer-ridge. docs/layer-ridge.md gives the method; the steps here are numbered as there."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -18,7 +17,7 @@ from adapters.methods.held_out import held_out_folds
 from adapters.methods.layer_ridge.label_model import Verdict
 from adapters.methods.layer_ridge.pilot import RIDGES, Pilot, pilot_images
 from adapters.methods.layer_ridge.prior import TextPrior, prior_terms
-from adapters.methods.layer_ridge.scaling import Scaling, depth_bands, unit_rows
+from adapters.methods.layer_ridge.scaling import Scaling, depth_bands, layer_lengths, unit_rows
 from adapters.methods.layer_ridge.solvers import Design, solver_for
 from featcache import EMBEDDING, dot_products, limits
 
@@ -79,10 +78,7 @@ class LayerRidge(Adapter):
 
         # Steps 1 to 3: the layers' scaling, the prior, and the weights of both.
         scaling = Scaling.of(whole_images, task.balance)
-        prior = TextPrior.of(task, whole_images.unit(), self.descriptions)
-        self.mean_, self.gain_ = scaling.mean, scaling.gain
-        self.text_, self.text_bias_, self.zero_shot_ = prior
-        lengths, ridge = self._tune(task, whole_images, scaling)
+        lengths, ridge = self._prepare(task, whole_images, scaling)
         self.notes_ = {"ridge": ridge, "views": support.view_count}
 
         # Step 4. A row is the standardised layers side by side, and then a constant.
@@ -109,19 +105,10 @@ class LayerRidge(Adapter):
         if known.any():
             misses = solver.left_out(residuals(beliefs))  # [support, classes]
             left_out = beliefs - 1 / task.classes - misses
-            self._left_out = left_out.masked_fill_(~known[:, None], torch.nan)
-            self.temperature_ = fit_temperature(left_out[known], task.labels[known])
-            verdict = self._judge_labels(left_out, task, known)
-            if self.robust and verdict.noise:
-                beliefs[known] = verdict.beliefs
-        weights = solver.weights(residuals(beliefs))  # [widths + 1, classes]
-
-        # One matrix [classes, width] for each layer, with its length and its gain folded in.
-        self.bias_ = intercept * weights[-1]
-        self.weights_ = {
-            layer: (lengths[layer] * scaling.gain[layer][:, None] * block).T.contiguous()
-            for layer, block in zip(lengths, weights[:-1].split(widths), strict=True)
-        }
+            beliefs = self._learn_from(
+                left_out.masked_fill_(~known[:, None], torch.nan), task, known
+            )
+        self._keep(solver.weights(residuals(beliefs)), lengths, intercept)
         return self
 
     def logits(self, features: Features) -> Tensor:
@@ -168,10 +155,14 @@ class LayerRidge(Adapter):
         weights = terms.new_tensor([ridge.prior_weights_ for ridge in fitted]).T  # [2, draws]
         return terms.mul_(weights[:, :, None, None]).sum(0)
 
-    def _tune(
+    def _prepare(
         self, task: Task, support: Features, scaling: Scaling
     ) -> tuple[dict[str, float], float]:
-        """Sets the weights of the bands and the prior. Returns each layer's length, and the ridge."""
+        """Sets the prior, its weights and the bands'. Returns each layer's length, and the ridge."""
+        self.mean_, self.gain_ = scaling.mean, scaling.gain
+        prior = TextPrior.of(task, support.unit(), self.descriptions)
+        self.text_, self.text_bias_, self.zero_shot_ = prior
+
         chosen = pilot_images(task)
         images = support if len(chosen) == len(support) else support.take(chosen)
         classes, labels = task.labels[chosen].unique(return_inverse=True)
@@ -194,11 +185,25 @@ class LayerRidge(Adapter):
             band_weights, ridges, self.tune_prior, self.robust
         )
         self.prior_weights_, self.band_weights_ = prior_weights.tolist(), band_weights.tolist()
+        return layer_lengths(bands, self.band_weights_), ridge
 
-        lengths: dict[str, float] = {}
-        for band, weight in zip(bands, self.band_weights_, strict=True):
-            lengths |= dict.fromkeys(band, math.sqrt(weight / len(band)))
-        return lengths, ridge
+    def _learn_from(self, left_out: Tensor, task: Task, known: Tensor) -> Tensor:
+        """Sets the temperature and the suspects. Returns the targets to fit: [support, classes]."""
+        self._left_out = left_out
+        self.temperature_ = fit_temperature(left_out[known], task.labels[known])
+        verdict, beliefs = self._judge_labels(left_out, task, known), task.one_hot()
+        if self.robust and verdict.noise:
+            beliefs[known] = verdict.beliefs
+        return beliefs
+
+    def _keep(self, weights: Tensor, lengths: dict[str, float], intercept: float) -> None:
+        """weights: [widths + 1, classes]. Each layer's block takes in its length and its gain."""
+        blocks = weights[:-1].split([len(self.gain_[layer]) for layer in lengths])
+        self.bias_ = intercept * weights[-1]
+        self.weights_ = {
+            layer: (lengths[layer] * self.gain_[layer][:, None] * block).T.contiguous()
+            for layer, block in zip(lengths, blocks, strict=True)
+        }
 
     def _judge_labels(self, left_out: Tensor, task: Task, known: Tensor) -> Verdict:
         """Weighs the labels of the `known` images, and names those that look wrong."""

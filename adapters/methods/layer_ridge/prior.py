@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from adapters.episodes.task import Task
+from adapters.episodes.task import Prompts, Task
 from featcache import dot_products
 
 COSINE_SCALE = 10.0
@@ -24,12 +24,17 @@ class TextPrior(NamedTuple):
         if not prompts.sets:
             zeros = embeddings.new_zeros(task.classes, embeddings.shape[1])
             return cls(zeros, embeddings.new_zeros(task.classes), zeros)
-        text = templates = prompts.classifier()
-        if descriptions and "descriptions" in prompts.sets:
-            text = (templates + prompts.classifier("descriptions")) / 2
+        text, templates = prior_text(prompts, descriptions), prompts.classifier()
         mean_embedding = task.balance @ embeddings / task.balance.sum()
         # At half the model's own scale, the runner-up classes still carry information.
         return cls(text, text @ mean_embedding, prompts.logit_scale / 2 * templates)
+
+
+def prior_text(prompts: Prompts, descriptions: bool = True) -> Tensor:
+    """[classes, width]: the templates, averaged with the descriptions if there are any."""
+    if descriptions and "descriptions" in prompts.sets:
+        return (prompts.classifier() + prompts.classifier("descriptions")) / 2
+    return prompts.classifier()
 
 
 def prior_terms(priors: Sequence[TextPrior], embeddings: Tensor) -> Tensor:

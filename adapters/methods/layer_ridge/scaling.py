@@ -40,6 +40,15 @@ def depth_bands(layers: Iterable[str]) -> tuple[list[list[str]], list[float]]:
     return bands, weights
 
 
+def layer_lengths(bands: list[list[str]], weights: list[float]) -> dict[str, float]:
+    """The length of each layer's part of a row, so that a band's layers share its weight."""
+    return {
+        layer: math.sqrt(weight / len(band))
+        for band, weight in zip(bands, weights, strict=True)
+        for layer in band
+    }
+
+
 def _band_number(layer: str, depth: int) -> int:
     """0 to 3 for the quarters of `depth` blocks, and 4 for the embedding."""
     if layer == EMBEDDING:

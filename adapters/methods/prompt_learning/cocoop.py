@@ -1,6 +1,7 @@
 """CoCoOp: Conditional Prompt Learning for Vision-Language Models."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass
 from typing import Self
 
@@ -85,6 +86,11 @@ class CoCoOp(Adapter):
         images_at_once = max(1, PROMPTS_AT_ONCE // len(self.wordings_))
         blocks = features.unit().split(images_at_once)
         return torch.cat([self._score(queries, meta_net, prompts) for queries in blocks])
+
+    def for_classes(self, task: Task) -> Self:
+        other = copy(self)
+        other.wordings_ = task.prompts.wordings
+        return other
 
     def _prompts(self) -> ContextPrompts:
         return ContextPrompts(required(self.text_tower), self.wordings_, len(self.context_))

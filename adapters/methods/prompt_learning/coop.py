@@ -1,5 +1,6 @@
 """CoOp: Learning to Prompt for Vision-Language Models."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Self
 
@@ -43,6 +44,12 @@ class CoOp(CosineClassifier):
         class_vectors = learn_class_vectors(task, lambda: prompts(context), optimiser, schedule)
         return self.keep(class_vectors, task)
 
+    def for_classes(self, task: Task) -> Self:
+        prompts = ContextPrompts(
+            required(task.text_tower), task.prompts.wordings, len(self._context)
+        )
+        return copy(self).keep(prompts(self._context), task)
+
     def _first_context(self, task: Task) -> Tensor:
         words = vectors_of(required(task.text_tower), self.words or "a")
         if self.words:
@@ -53,6 +60,7 @@ class CoOp(CosineClassifier):
     def _prepare(
         self, task: Task, context: Tensor, passes_per_step: int
     ) -> tuple[ContextPrompts, Schedule]:
+        self._context: Tensor = context  # training changes it in place
         prompts = ContextPrompts(required(task.text_tower), task.prompts.wordings, len(context))
         epochs = self.epochs or (50 if task.shots < 2 else 100 if task.shots <= 4 else 200)
         schedule = Schedule.of_epochs(task, epochs, self.batch_size, warm_up=True)

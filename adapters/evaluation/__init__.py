@@ -1,0 +1,1 @@
+"""`evaluate`: what a reviewer asks of a fitted model."""

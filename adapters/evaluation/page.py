@@ -1,0 +1,147 @@
+"""Writes an evaluation's folder: its tables, its figures, and one page that holds them all."""
+
+import base64
+import io
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+import featcache
+from adapters.evaluation.curves import Bins, Counts
+from adapters.evaluation.measures import Interval
+from adapters.report.figures import Captioned
+from adapters.report.page import rendered, saved
+from featcache import FeatcacheError
+
+if TYPE_CHECKING:
+    from adapters.evaluation.evaluation import Evaluation
+
+PAGE = "evaluation.html"
+STARTS = {
+    "metrics.csv": "metric,class,value",
+    "confusion.csv": "true,predicted,count",
+    "curves.csv": "class,threshold,",
+    "reliability.csv": "class,start,",
+    PAGE: "<!doctype html><!-- featcache -->",
+}
+MISTAKES_SHOWN, THUMBNAIL_SIDE, MOST_CLASSES_IN_A_MATRIX = 24, 256, 30
+CAPTIONS = {
+    "roc": ("ROC curve", "Each class against the rest. A dot marks the model's own decisions."),
+    "precision-recall": (
+        "Precision against recall",
+        "These depend on how common each class is here.",
+    ),
+    "reliability": (
+        "Reliability",
+        "A dot's area grows with its cases. On the diagonal is calibrated.",
+    ),
+}
+NAMES = {
+    "ppv": "PPV",
+    "npv": "NPV",
+    "auroc": "AUROC",
+    "f1": "F1",
+    "macro_f1": "macro F1",
+    "brier": "Brier",
+}
+
+
+class Mistake(NamedTuple):
+    name: str
+    label: str
+    predicted: str
+    probability: float
+    jpeg: str
+
+
+def check_folder(folder: Path, inputs: Sequence[Any]) -> None:
+    """An earlier evaluation is replaced, and nothing else."""
+    featcache.require_folder(folder)
+    for name, start in STARTS.items():
+        if (path := folder / name).exists():
+            with path.open("rb") as file:
+                is_ours = file.read(len(start)) == start.encode()
+            if not is_ours or any(Path(other).resolve() == path.resolve() for other in inputs):
+                raise FeatcacheError(f"{path} is no part of an evaluation. Choose another output.")
+
+
+def write_folder(
+    folder: Path, evaluation: "Evaluation", pictures: "featcache.Pictures | None"
+) -> Path:
+    cases, classes = evaluation.cases, evaluation.model.classes
+    confusion, present = evaluation.confusion().to_numpy(), np.unique(cases.labels)
+    tables: dict[str, list[tuple]] = {
+        "metrics.csv": [
+            ("metric", "class", *Interval._fields),
+            *((*key, *map(_cell, found)) for key, found in evaluation.metrics.items()),
+        ],
+        "confusion.csv": [
+            ("true", "predicted", "count"),
+            *((classes[a], classes[b], confusion[a, b]) for a, b in np.argwhere(confusion)),
+        ],
+    }
+    for name, kind in (("curves.csv", Counts), ("reliability.csv", Bins)):
+        tables[name] = [("class", *kind._fields)]
+        for label in present:
+            columns = (column.tolist() for column in kind.of(cases, label))
+            tables[name] += [(classes[label], *row) for row in zip(*columns, strict=True)]
+    for name, rows in tables.items():
+        featcache.write_text(folder / name, featcache.csv_text(rows))
+
+    prefix = folder / "figures" / "evaluation"
+    figures = [
+        Captioned(name, *CAPTIONS[name], figure) for name, figure in evaluation.figures().items()
+    ]
+    text = rendered(
+        "evaluation.html.jinja",
+        evaluation=evaluation,
+        classes=classes,
+        measures=list(dict.fromkeys(name for name, label in evaluation.metrics if label)),
+        confusion=confusion.tolist(),
+        shows_matrix=len(classes) <= MOST_CLASSES_IN_A_MATRIX,
+        pictures=[saved(figure, prefix, classes) for figure in figures],
+        mistakes=list(_mistakes(evaluation, pictures)),
+        name_of=name_of,
+        shown=shown,
+    )
+    featcache.write_text(folder / PAGE, text)
+    return folder / PAGE
+
+
+def name_of(measure: str) -> str:
+    return NAMES.get(measure, measure.replace("_", " "))
+
+
+def shown(found: Interval) -> str:
+    """In percent."""
+    if math.isnan(found.value):
+        return "n/a"
+    return f"{100 * found.value:.1f} ({100 * found.low:.1f} to {100 * found.high:.1f})"
+
+
+def _cell(value: float) -> float | None:
+    return None if math.isnan(value) else round(value, 6)
+
+
+def _mistakes(evaluation: "Evaluation", pictures: "featcache.Pictures | None") -> Iterator[Mistake]:
+    """Those whose true class was thought least likely."""
+    cases, classes = evaluation.cases, evaluation.model.classes
+    wrong = np.flatnonzero(cases.predicted != cases.labels)
+    of_true_class = cases.log_probabilities[wrong, cases.labels[wrong]]
+    for at in wrong[np.argsort(of_true_class, kind="stable")[:MISTAKES_SHOWN]]:
+        jpeg = io.BytesIO()
+        if pictures:
+            with suppress(FeatcacheError):  # the page still names the file
+                pictures.open(int(evaluation.rows[at]), THUMBNAIL_SIDE).save(
+                    jpeg, "jpeg", quality=88
+                )
+        label, predicted = cases.labels[at], cases.predicted[at]
+        probability = float(np.exp(cases.log_probabilities[at, predicted]))
+        encoded = base64.b64encode(jpeg.getvalue()).decode()
+        yield Mistake(
+            evaluation.names[at], classes[label], classes[predicted], probability, encoded
+        )

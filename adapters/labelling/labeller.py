@@ -1,0 +1,208 @@
+"""`Labeller`: offers images, keeps the answers, and says how good the model has become."""
+
+import os
+import threading
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+import featcache
+from adapters.episodes.dataset import Dataset
+from adapters.fitted.fitting import fit_dataset, usual_method
+from adapters.fitted.model import Model
+from adapters.labelling.estimate import Accuracy, accuracy_on
+from adapters.labelling.ledger import Ledger
+from adapters.unlabelled.suggestions import Adviser
+from featcache import Cache, FeatcacheError, limits
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from PIL.Image import Image
+
+AnyPath = str | os.PathLike[str]
+
+GRID = 24
+RANDOM_SHARE = 0.25
+MOST_CHECKED_FOR_UNFAMILIAR = 4096
+
+
+class Item(NamedTuple):
+    """An image on offer. `guess` is the model's, and `label` the one it has; either may be empty."""
+
+    row: int
+    path: str
+    guess: str
+    label: str
+
+
+class Labeller:
+    """The labelling loop behind `featcache label` (docs/labelling.md). Threads may share one.
+
+    Args:
+        cache: A cache or its path.
+        labels: The CSV that keeps the labels; it is made if need be. Of several tables, only the
+            last is written.
+        root: The folder or archive that was extracted, if it has moved.
+        columns: The names of the earlier tables' columns.
+    """
+
+    def __init__(
+        self,
+        cache: AnyPath,
+        labels: AnyPath | Sequence[AnyPath],
+        *,
+        root: AnyPath | None = None,
+        columns: featcache.Columns = featcache.Columns(),
+    ) -> None:
+        self.cache, self._root = Cache(cache), root
+        self._ledger = Ledger(self.cache, list(map(Path, limits.listed(labels))), columns)
+        self._lock, self._fitting = threading.RLock(), threading.Lock()
+        self._pictures: featcache.Pictures | None = None
+        self._fitted: tuple[object, Dataset, Model] | None = None
+        dataset = self._ledger.dataset()
+        self._units = dataset.images.units()
+        self._adviser = Adviser(dataset)
+        self._ledger.allow(self._adviser.sketch.rows)
+
+    @property
+    def file(self) -> Path:
+        return self._ledger.file
+
+    def counts(self) -> dict[str, int]:
+        """The training labels of each class."""
+        with self._lock:
+            labels, classes = self._current_labels(), self._ledger.classes
+            own = labels[self._adviser.sketch.rows]
+            counts = np.bincount(own[own >= 0], minlength=len(classes))
+            return dict(zip(classes, counts.tolist(), strict=True))
+
+    def left(self) -> int:
+        """How many images have had no answer."""
+        with self._lock:
+            return len(self._open_rows())
+
+    def next_images(self, n: int = GRID) -> list[Item]:
+        """Those most worth labelling, with a share taken at random for the sake of `accuracy`."""
+        with self._lock:
+            return self._offer(n, first=self._open_rows()[: round(RANDOM_SHARE * n)])
+
+    def more_like(self, row: int, n: int = GRID) -> list[Item]:
+        """The unlabelled images that most resemble one."""
+        with self._lock:
+            sketch, others = self._adviser.sketch, self._open_rows()
+            self._ledger.require_offered([row])
+            others = others[others != row]
+            likeness = sketch.vectors @ sketch.vectors[sketch.positions(np.array([row]))[0]]
+            nearest = likeness[sketch.positions(others)].topk(min(n, len(others))).indices.numpy()
+            return self._offer(len(nearest), first=others[nearest])
+
+    def suspects(self, n: int = GRID) -> list[Item]:
+        """Labels that look wrong, and have not been checked since. The guess is the likelier class."""
+        dataset, model = self._fit()
+        row_of = dict(zip(dataset.images.path, range(len(dataset.images)), strict=True))
+        found = (Item(row_of[s.path], s.path, s.looks_like, s.label) for s in model.suspects)
+        return [item for item in found if item.row not in self._ledger.checked][:n]
+
+    def unfamiliar(self, n: int = GRID) -> list[Item]:
+        """Unlabelled images that are unlike the labelled ones: perhaps a class that is missing."""
+        dataset, model = self._fit()
+        with self._lock:
+            rows = np.sort(self._open_rows()[:MOST_CHECKED_FOR_UNFAMILIAR])
+        if model.familiarity is None or not len(rows):
+            return []
+        flagged = rows[model.familiarity.unfamiliar(dataset.features(rows)).numpy()][:n]
+        with self._lock:
+            return self._offer(len(flagged), first=flagged)
+
+    def record(
+        self, labels: Mapping[int, str | None], seen: Mapping[int, str] | None = None
+    ) -> int:
+        """Save labels by row, and return a number for `undo`. They are on disk when it returns.
+
+        Args:
+            labels: A class, which may be new; or None for "cannot tell".
+            seen: The label that each image had when it was shown. If another tab or program has
+                changed one since, nothing is saved.
+        """
+        typed = {
+            row: label and unicodedata.normalize("NFC", label) for row, label in labels.items()
+        }
+        with self._lock:
+            return self._ledger.record(typed, seen or {})
+
+    def undo(self, change: int | None = None) -> None:
+        """Take back what `record` did: by default, the last time."""
+        with self._lock:
+            self._ledger.undo(change)
+
+    def accuracy(self) -> Accuracy | None:
+        """The model's, on images like the cache's. None until enough random ones have a label."""
+        with self._lock:
+            labels, rows = self._current_labels(), self._adviser.sketch.rows
+            # The rows are in order of hash, so any run of them from the start is a random sample.
+            is_open = (labels[rows] < 0) & ~self._ledger.set_aside[rows]
+            sample = rows[: int(is_open.argmax())] if is_open.any() else rows
+            sample = sample[labels[sample] >= 0]
+            if len(np.unique(labels[labels >= 0])) < 2:
+                return None
+        return accuracy_on(sample, self._units[sample], lambda: self.model().held_out_scores)
+
+    def model(self) -> Model:
+        """What `fit` gives with the labels so far."""
+        return self._fit()[1]
+
+    def save(self) -> tuple[Path, Path]:
+        """Write the model, and its predictions for the whole cache, beside the labels."""
+        paths = self.file.with_suffix(".model.h5"), self.file.with_suffix(".predictions.csv")
+        featcache.check_outputs({"model": paths[0], "predictions": paths[1]}, [self.cache])
+        model = self.model()
+        model.save(paths[0])
+        model.predict(self.cache).save(paths[1])
+        return paths
+
+    def picture(self, row: int, longest_side: int = 512) -> "Image":
+        """As the cache's pixel rules show it."""
+        if not 0 <= row < len(self.cache.images):
+            raise FeatcacheError(f"{self.cache.path} has no row {row}.")
+        return self.pictures().open(row, longest_side)
+
+    def pictures(self) -> "featcache.Pictures":
+        """Raises if the images cannot be found."""
+        self._pictures = self._pictures or featcache.Pictures(self.cache, self._root)
+        return self._pictures
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each class, with its number of training labels."""
+        import pandas as pd
+
+        return pd.DataFrame(self.counts().items(), columns=["label", "labels"])
+
+    def _repr_html_(self) -> str:
+        return featcache.html_summary(f"{self.file}: {self.left():,} images left", self.to_frame())
+
+    def _current_labels(self) -> np.ndarray:
+        self._ledger.refresh()
+        return self._ledger.labels
+
+    def _open_rows(self) -> np.ndarray:
+        rows = self._adviser.sketch.rows
+        return rows[(self._current_labels()[rows] < 0) & ~self._ledger.set_aside[rows]]
+
+    def _offer(self, count: int, first: np.ndarray) -> list[Item]:
+        ledger, names = self._ledger, [*self._ledger.classes, ""]
+        found = self._adviser.suggest(ledger.labels, len(names) - 1, ledger.set_aside, count, first)
+        pairs: Iterable[tuple[int, int]] = zip(*(each.tolist() for each in found), strict=True)
+        return [Item(row, self.cache.images.path[row], names[guess], "") for row, guess in pairs]
+
+    def _fit(self) -> tuple[Dataset, Model]:
+        """It takes seconds, so it holds up only another fit, and is kept until a label changes."""
+        with self._fitting:
+            with self._lock:
+                version = self._current_labels().tobytes()
+            if self._fitted is None or self._fitted[0] != version:
+                dataset = self._ledger.dataset()
+                self._fitted = version, dataset, fit_dataset(dataset, usual_method(dataset, {}))
+            return self._fitted[1:]

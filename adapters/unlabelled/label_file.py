@@ -1,0 +1,111 @@
+"""The CSV that keeps a user's labels. Whatever else they have written in it stays."""
+
+import csv
+import io
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import featcache
+from featcache import FeatcacheError
+
+SEPARATORS = ",;\t"
+CANNOT_TELL = "cannot tell"
+
+
+class Answer(NamedTuple):
+    """The cells `label` and `status` of one image. With neither, it has not been looked at."""
+
+    label: str = ""
+    status: str = ""
+
+
+class LabelFile:
+    """The file as it is now. Its first row must name the columns `path` and `label`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        text = featcache.read_text(path) if path.exists() else ""
+        text = text if text.strip() else "path,label\n"
+        self._separator = max(SEPARATORS, key=text.partition("\n")[0].count)
+        try:
+            reader = csv.reader(io.StringIO(text), delimiter=self._separator, strict=True)
+            self._header, *self._rows = reader
+        except csv.Error as error:
+            raise FeatcacheError(f"{path} is not a valid CSV: {error}.") from None
+        if self._column("path") is None or self._column("label") is None:
+            raise FeatcacheError(
+                f"Labels are saved in {path}, so its first row must name the columns path and label. "
+                "To start from it and leave it as it is, name a new file after it, with `labels`."
+            )
+
+    @property
+    def paths(self) -> list[str]:
+        """Of each row, as they were typed."""
+        return [self._cell(row, "path") for row in self._rows]
+
+    @property
+    def answers(self) -> list[Answer]:
+        return [Answer(self._cell(row, "label"), self._cell(row, "status")) for row in self._rows]
+
+    def save(self, answers: Mapping[str, Answer | None], cache_paths: list[str]) -> list[str]:
+        """Returns once they are on disk. None takes back a row that has no cell of the user's own.
+
+        cache_paths: what the cache calls each of `paths`. Returns the same for the new rows.
+        """
+        if self._column("status") is None and any(a and a.status for a in answers.values()):
+            self._header.append("status")
+            self._rows = [row and self._fill(row) for row in self._rows]
+        rows = []
+        for row, path in zip(self._rows, cache_paths, strict=True):
+            if path in answers:
+                self._fill(row, **(answers[path] or Answer())._asdict())
+            if answers.get(path, True) or sum(map(bool, row)) > 1:
+                rows.append((row, path))
+        listed = set(cache_paths)
+        for path, answer in answers.items():
+            if answer and path not in listed:
+                rows.append((self._fill([], path=path, **answer._asdict()), path))
+        self._rows = [row for row, _ in rows]
+        self._write()
+        return [path for _, path in rows]
+
+    def _column(self, name: str) -> int | None:
+        names = [each.strip().casefold() for each in self._header]
+        return names.index(name) if name in names else None
+
+    def _cell(self, row: list[str], name: str) -> str:
+        at = self._column(name)
+        return "" if at is None or at >= len(row) else featcache.unguarded(row[at].strip())
+
+    def _fill(self, row: list[str], **cells: str) -> list[str]:
+        row += [""] * (len(self._header) - len(row))
+        for name, text in cells.items():
+            at = self._column(name)
+            is_users_own = name == "status" and self._cell(row, name) not in ("", CANNOT_TELL)
+            if at is not None and (text or not is_users_own):
+                row[at] = _guarded(text)
+        return row
+
+    def _write(self) -> None:
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=self._separator, lineterminator=os.linesep)
+        writer.writerows([self._header, *self._rows])
+        # Excel reads a file as UTF-8 only while it keeps the mark that Excel gave it.
+        has_mark = self.path.exists() and self.path.read_bytes().startswith(b"\xef\xbb\xbf")
+        featcache.write_text(self.path, "\ufeff" * has_mark + text.getvalue())
+
+
+def _guarded(text: str) -> str:
+    """As every table of ours has it, so that no name can run as a formula."""
+    return next(csv.reader([featcache.csv_text([[text, ""]])]))[0]
+
+
+def set_aside_in(table: Path) -> list[str]:
+    """The paths that the labelling page marked as "cannot tell". Other tables have none."""
+    with suppress(FeatcacheError):
+        file = LabelFile(table)
+        return [p for p, a in zip(file.paths, file.answers, strict=True) if a == ("", CANNOT_TELL)]
+    return []

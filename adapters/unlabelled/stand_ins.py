@@ -1,0 +1,60 @@
+"""For a class with no label, the text picks unlabelled images to stand in (docs/labelling.md)."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from adapters.episodes.dataset import Dataset
+from adapters.episodes.draws import Episode
+from adapters.episodes.partition import POOL_IMAGES
+from adapters.unlabelled.sketch import Sketch
+
+PER_CLASS = 8
+NEIGHBOURS = 2
+MOST_LABELLED_COMPARED = 2000
+
+
+def pick_stand_ins(
+    sketch: Sketch, labelled: Tensor, labels: Tensor, pool: Tensor, classes: int
+) -> tuple[Tensor, Tensor]:
+    """The images that most suit each class with no label, and least resemble the labelled ones.
+
+    labelled, pool: positions in the sketch. labels: the classes that have a label.
+    Returns positions, and the classes that they stand for.
+    """
+    wanting = (torch.bincount(labels, minlength=classes) == 0).nonzero()[:, 0]
+    if not len(wanting) or not len(labels) or len(pool) < max(len(wanting), 2):
+        return pool[:0], labels[:0]
+    pool = pool[: max(POOL_IMAGES, len(wanting))]
+    compared = labelled[:: 1 + len(labelled) // MOST_LABELLED_COMPARED]
+    nearest = sketch.kernel(pool, compared).topk(min(NEIGHBOURS, len(compared))).values
+    suits = _standardised(sketch.prior(classes)[pool][:, wanting])  # [pool, wanting]
+    suits -= _standardised(nearest.mean(1, keepdim=True))
+
+    count = min(PER_CLASS, max(len(pool) // classes // 2, 1))
+    chosen = []
+    for column in range(len(wanting)):
+        chosen.append(suits[:, column].topk(count).indices)
+        suits[chosen[-1]] = -torch.inf
+    return pool[torch.cat(chosen)], wanting.repeat_interleave(count)
+
+
+def with_stand_ins(dataset: Dataset, episode: Episode, sketch: Sketch | None = None) -> Episode:
+    """The same draw with stand-ins, if it has a class with no label, a pool and text."""
+    classes, present = len(dataset.labels), np.unique(episode.labels)
+    if len(present) == classes or not len(episode.pool) or not dataset.prompts.sets:
+        return episode
+    compared = episode.support[:: 1 + len(episode.support) // MOST_LABELLED_COMPARED]
+    sketch = sketch or Sketch.of(dataset, np.concatenate([episode.pool, compared]))
+    labelled, pool = sketch.positions(compared), sketch.positions(episode.pool)
+    labels = torch.from_numpy(present).to(dataset.device)
+    positions, their_labels = pick_stand_ins(sketch, labelled, labels, pool, classes)
+    rows = sketch.rows[positions.cpu().numpy()]
+    rest = episode.pool[~np.isin(episode.pool, rows)]
+    return replace(episode, pool=rest, stand_ins=rows, stand_in_labels=their_labels.cpu().numpy())
+
+
+def _standardised(columns: Tensor) -> Tensor:
+    return (columns - columns.mean(0)) / columns.std(0).clamp(min=1e-12)

@@ -1,0 +1,61 @@
+"""A cache's images as a person should see them: by its pixel rules, and only if they are its own."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from PIL import Image
+
+from featcache import home
+from featcache.errors import FeatcacheError, UnreadableImageError
+from featcache.pixels.decode import decode
+from featcache.sources.storage import Folder as open_storage
+from featcache.store.cache import Cache
+
+IMAGES_TRIED = 8
+
+
+def paths_in(cache: Cache, typed: list[str]) -> list[str]:
+    return typed
+
+
+class Pictures:
+    """Args:
+    cache: An open cache.
+    root: The folder or archive that was extracted. By default where it was then, on this
+        computer; or else the cache's own folder.
+    """
+
+    def __init__(self, cache: Cache, root: str | os.PathLike[str] | None = None) -> None:
+        self._images, self._rules = cache.images, cache.header.encoder.identity.pixels
+        key = f"images:{Path(cache).resolve()}"
+        places = [root] if root else [home.recall_place(key), cache.path.parent]
+        rows = range(0, len(self._images), max(len(self._images) // IMAGES_TRIED, 1))
+        for place in (Path(place) for place in places if place and Path(place).exists()):
+            self._storage = open_storage(place)
+            if any(map(self._is_there, rows)):
+                home.remember_place(key, str(place.resolve()))
+                return
+        raise FeatcacheError(
+            f"The images of {cache.path} are not {f'in {root}' if root else 'where they were'}. Say "
+            f"which folder or archive holds {self._images.path[0]!r}, with `root=DIR`."
+        )
+
+    def open(self, row: int, longest_side: int) -> Image.Image:
+        picture = decode(self._bytes(row), self._rules)
+        picture.thumbnail((longest_side, longest_side))
+        return picture
+
+    def _bytes(self, row: int) -> bytes:
+        path = self._images.path[row]
+        self._storage.stamp(path)  # it refuses what is too large, or no regular file
+        data = self._storage.read(path)
+        if hashlib.sha256(data).hexdigest() != self._images.sha256[row]:
+            raise UnreadableImageError(f"{path} has changed since it was extracted.")
+        return data
+
+    def _is_there(self, row: int) -> bool:
+        try:
+            return bool(self._bytes(row))
+        except UnreadableImageError:
+            return False
