@@ -5,7 +5,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import adaptation, assembly, extraction, feeding, imagenet_size, scaling, twins
+from benchmarks import (
+    adaptation,
+    assembly,
+    extraction,
+    feeding,
+    imagenet_size,
+    labelling,
+    scaling,
+    twins,
+)
 from benchmarks.measures import Bench
 from featcache.devices import pick_device
 
@@ -14,6 +23,7 @@ PARTS = {
     "feeding": feeding.run,
     "twins": twins.run,
     "adaptation": adaptation.run,
+    "labelling": labelling.run,
     "imagenet": imagenet_size.run,
     "scaling": scaling.run,
     "assembly": assembly.run,

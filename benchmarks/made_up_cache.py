@@ -27,14 +27,23 @@ def encoder_of(layers: Mapping[str, int]) -> EncoderInfo:
     return encoder_from_elsewhere("made up", dict(layers)).model_copy(update={"has_text": True})
 
 
-def write_cache(path: Path, layers: Mapping[str, int], classes: int, train: int, test: int) -> Path:
+def write_cache(
+    path: Path,
+    layers: Mapping[str, int],
+    classes: int,
+    train: int,
+    test: int,
+    labelled: bool = True,
+) -> Path:
     """`train` and `test` are images per class."""
     generator = torch.Generator().manual_seed(0)
     labels = np.arange(classes * (train + test)) % classes
     names = np.array([str(row) for row in range(len(labels))], object)
     hashes = np.array([hashlib.sha256(name.encode()).hexdigest() for name in names], object)
     split = np.array(["train"] * classes * train + ["test"] * classes * test, object)
-    images = ImageTable(names, hashes, labels, split, np.full(len(labels), "", object))
+    images = ImageTable(
+        names, hashes, np.where(labelled, labels, -1), split, np.full(len(labels), "", object)
+    )
     centres = {
         layer: torch.randn(classes, width, generator=generator) for layer, width in layers.items()
     }
