@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,8 +19,13 @@ LOGGERS = ("featcache", "adapters")
 
 
 def printable(text: str) -> str:
-    """Names come from strangers' files, so their control characters must not reach a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+    """Names come from strangers' files, so their control characters must not reach a terminal.
+
+    Letters that the terminal lacks are written as escapes, which still tell two names apart.
+    """
+    harmless = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return harmless.encode(encoding, "backslashreplace").decode(encoding)
 
 
 class Terminal(logging.Handler):

@@ -47,12 +47,16 @@ def server(monkeypatch):
             body = self.rfile.read(int(self.headers["Content-Length"])).decode()
             mock.requests.append((self.path, {k.title(): v for k, v in self.headers.items()}, body))
             reply = mock.script.pop(0) if mock.script else f"feature {len(mock.requests)}"
+            rejected = [name for name in mock.rejects if name in json.loads(body)]
+            reply = 400 if rejected else reply
             if isinstance(reply, float):
                 time.sleep(reply)
                 return
             content = {"choices": [{"message": {"role": "assistant", "content": reply}}]}
             if isinstance(reply, int):
                 content = {"error": {"message": f"you sent {self.headers['Authorization']}"}}
+            if rejected:
+                content = {"error": {"message": "Unsupported parameter.", "param": rejected[0]}}
             self.send_response(reply if isinstance(reply, int) else 200)
             for header in (
                 ("Content-Type", "application/json"),
@@ -68,6 +72,7 @@ def server(monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
         mock.requests, mock.script, mock.url = [], [], f"http://127.0.0.1:{mock.server_port}"
+        mock.rejects = []
         threading.Thread(target=mock.serve_forever, args=(0.01,), daemon=True).start()
         yield mock
         mock.shutdown()
@@ -86,6 +91,15 @@ def assert_written_and_embedded(path, model):
             assert text.startswith(
                 f"a photo of {labels[subject]}, distinguishable from {labels[confuser]} by "
             )
+
+
+def test_settings_that_a_reasoning_model_rejects_are_left_out_from_then_on(server):
+    server.rejects = ["max_tokens", "temperature"]
+    backend = backends.Server(server.url, "reasoner", 5)
+    answers = [backend.answer([{"role": "user", "content": "?"}], attempt) for attempt in (0, 1)]
+    assert answers == ["feature 3", "feature 4"]
+    sent = set(json.loads(server.requests[-1][2]))
+    assert sent == {"model", "messages", "seed", "max_completion_tokens"}
 
 
 def test_a_real_model_run_here(ask, own_cache):

@@ -13,6 +13,7 @@ KEY_VARIABLE = "FEATCACHE_LLM_KEY"
 RETRIES = 3
 LOCAL_TOKENS = 48
 SERVER_TOKENS = 1024  # room for a model that reasons before it answers
+REASONING_TOKENS = 16_384  # `max_completion_tokens` counts the hidden reasoning too
 RETRY_TEMPERATURE = 0.7
 
 Chat = list[dict[str, str]]
@@ -68,19 +69,31 @@ class Server:
             ),
         )
         self._errors = openai
+        self._rejected: set[str] = set()
         self.name = model or self._only_model()
 
     def answer(self, chat: Chat, attempt: int) -> str:
         messages: Any = chat
+        wanted: dict[str, Any] = {
+            "max_tokens": SERVER_TOKENS,
+            "temperature": RETRY_TEMPERATURE if attempt else 0,
+            "seed": attempt,
+        }
+        if "max_tokens" in self._rejected:
+            wanted["max_completion_tokens"] = REASONING_TOKENS
+        settings = {name: value for name, value in wanted.items() if name not in self._rejected}
         try:
             reply = self._client.chat.completions.create(
-                model=self.name,
-                messages=messages,
-                max_tokens=SERVER_TOKENS,
-                temperature=RETRY_TEMPERATURE if attempt else 0,
-                seed=attempt,
+                model=self.name, messages=messages, **settings
             )
             return (reply.choices[0].message.content or "") if reply.choices else ""
+        except self._errors.BadRequestError as error:
+            # OpenAI's reasoning models reject two of these, while other servers know no others.
+            complaint = error.param or str(error.body)
+            if not (named := [name for name in settings if name in complaint]):
+                raise self._explained(error) from None
+            self._rejected.update(named)
+            return self.answer(chat, attempt)
         except (self._errors.OpenAIError, AttributeError, ValueError) as error:
             raise self._explained(error) from None
 
