@@ -21,6 +21,7 @@ LayerName = Annotated[str, Field(pattern=r"^(embedding|block\d{2,3}/(cls|mean))$
 Setting = bool | int | float | str
 GroupSource = Literal["auto", "folders", "none"]
 WITHHELD = "(name withheld)"
+PIXEL_VERSION = "version of the pixel rules"
 
 
 def block_number(layer: str) -> int:
@@ -43,17 +44,30 @@ class ClassName(Record):
 class Columns:
     """The names of a table's columns, for those that featcache would not find by itself.
 
-    `group` may join several with `+`, as in `site+patient_id`.
+    In a folder, the columns are its levels: "2" is the second name in each path.
+
+    Args:
+        path, split: The columns of those.
+        label: The column of labels. Or a column for each class, joined as in `MEL+NV+BCC`.
+        group: The column of patients or scenes. It may join several, as in `site+patient_id`.
+        finding: Make two classes: the rows that have this label, and the rest.
+        several: What to do with rows that have several labels: "drop" them, or "keep" each
+            combination as a class.
     """
 
     path: str | None = None
     label: str | None = None
     split: str | None = None
     group: str | None = None
+    finding: str | None = None
+    several: Literal["drop", "keep"] | None = None
 
 
 class SourceOptions(Record):
-    """How the user said to read the source. The next extraction starts from these."""
+    """How the user said to read the source. The next extraction starts from these.
+
+    Once a cache is `labelled_by_table`, a folder only adds images: no table in it is read unasked.
+    """
 
     columns: Columns = Columns()
     exclude: list[str] = []
@@ -62,6 +76,7 @@ class SourceOptions(Record):
     classes: list[str] = []
     wording: dict[str, str] = {}
     resize: Resize | None = None
+    labelled_by_table: bool = False
 
 
 class DatasetInfo(Record):
@@ -91,12 +106,19 @@ class Identity(Record):
     preprocessing: Preprocessing
     pixels: PixelRules
 
+    @field_validator("pixels", mode="before")
+    @classmethod
+    def _unversioned_is_first(cls, pixels: object) -> object:
+        return {"version": 1} | pixels if isinstance(pixels, dict) else pixels
+
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
-    def differences(self, other: "Identity") -> str:
+    def differences(self, other: "Identity", *, any_pixel_version: bool = False) -> str:
         ours, theirs = self._flat(), other._flat()
+        if any_pixel_version:
+            del ours[PIXEL_VERSION]
         return "; ".join(
             f"{key} {ours[key]} against {theirs[key]}" for key in ours if ours[key] != theirs[key]
         )
@@ -107,12 +129,17 @@ class Identity(Record):
             "architecture": self.architecture,
             "activation": self.activation,
             **self.preprocessing.model_dump(),
-            **self.pixels.model_dump(),
+            **self.pixels.model_dump(exclude={"version"}),
+            PIXEL_VERSION: self.pixels.version,
         }
 
 
 class EncoderInfo(Record):
-    """`taps` is the width of each stored layer. The library `arrays` is features from elsewhere."""
+    """`taps` is the width of each stored layer. The library `arrays` is features from elsewhere.
+
+    With `any_pixel_version`, every image was an ordinary picture, so the rows are those of every
+    version of the pixel rules.
+    """
 
     name: str
     library: str = "open_clip"
@@ -124,6 +151,7 @@ class EncoderInfo(Record):
     head_eps: float | None = None
     logit_scale: float
     logit_bias: float = 0.0
+    any_pixel_version: bool = False
 
     @field_validator("taps")
     @classmethod
@@ -158,7 +186,15 @@ def require_same_encoders(
     for position, encoder in enumerate(needed):
         differences = f"one lacks {encoder.name}"
         if position < len(found):
-            differences = encoder.identity.differences(found[position].identity)
+            other = found[position]
+            either = encoder.any_pixel_version or other.any_pixel_version
+            differences = encoder.identity.differences(other.identity, any_pixel_version=either)
+        if differences.startswith(PIXEL_VERSION):
+            raise FeatcacheError(
+                f"{whose} show images that are not ordinary 8-bit pictures differently: "
+                f"{differences}. Extract the older cache again with `overwrite`. An older model "
+                "can still predict from the images themselves."
+            )
         if differences:
             raise FeatcacheError(
                 f"{whose} have different encoders: {differences}. {advice}".strip()
@@ -179,12 +215,16 @@ class PromptInfo(Record):
 
 
 class Provenance(Record):
-    """How some of the rows were computed. Shown, and never a reason to refuse a file."""
+    """How some of the rows were computed. Shown, and never a reason to refuse a file.
+
+    `ordinary_pictures` says that all of their images were.
+    """
 
     precision: str
     device: str
     lowest_cosine_to_float32: float | None = None
     versions: dict[str, str] = {}
+    ordinary_pictures: bool = False
 
 
 class CacheHeader(Record):

@@ -13,12 +13,17 @@ class _Rules(BaseModel):
 
 
 class PixelRules(_Rules):
-    """How stored values become 8-bit RGB. Bands count from 1."""
+    """How stored values become 8-bit RGB. Bands count from 1.
+
+    Version 1 is what featcache 0.1 did, faults included: its models need the pixels they were
+    fitted on. Ordinary 8-bit pictures are the same under both (docs/pixels.md).
+    """
 
     bands: tuple[PositiveInt, ...] | None = None
     range: tuple[float, float] | None = None
     window: tuple[float, float] | None = None
     background: Literal["white"] = "white"
+    version: Literal[1, 2] = 2
 
     @model_validator(mode="after")
     def _check(self) -> Self:

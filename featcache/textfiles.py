@@ -13,38 +13,63 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from featcache.errors import FeatcacheError, first_fault, name_some
+from featcache.limits import MAX_KEY_PARTS, MAX_TABLE_BYTES, refuse_past
 
 Schema = TypeVar("Schema", bound=BaseModel)
 FORMULA = re.compile(r"[\t\r]|\s*[=+@-]")
+KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+LONG_KEY = re.compile(rf"(?:\.{KEY_PART}){{{MAX_KEY_PARTS}}}")
 PLAIN_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise FeatcacheError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+        refuse_past(MAX_TABLE_BYTES, path.stat().st_size, "bytes", path)
+        return path.read_bytes()
     except OSError as error:
         raise FeatcacheError(f"Cannot read {path}: {error.strerror}.") from None
 
 
+def as_text(data: bytes, where: object) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise FeatcacheError(f"{where} is not UTF-8 text. Save it again as UTF-8.") from None
+
+
+def read_text(path: Path) -> str:
+    return as_text(read_bytes(path), path)
+
+
 def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, where: object) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if repeated := [key for key, n in Counter(key for key, _ in pairs).items() if n > 1]:
-            raise FeatcacheError(f"{path} has the key {name_some(repeated)} twice. Merge them.")
+            raise FeatcacheError(f"{where} has the key {name_some(repeated)} twice. Merge them.")
         return dict(pairs)
 
     try:
-        return json.loads(read_text(path), object_pairs_hook=without_repeats)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise FeatcacheError(f"{path} is not valid JSON: {error}.") from None
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise FeatcacheError(f"{where} is not valid JSON: {_cause(error)}.") from None
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    if LONG_KEY.search(text):  # tomllib's memory grows with the square of a key's parts
+        raise FeatcacheError(f"{path}: a key is past the limit of {MAX_KEY_PARTS} parts.")
     try:
-        return tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise FeatcacheError(f"{path} is not valid TOML: {error}.") from None
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FeatcacheError(f"{path} is not valid TOML: {_cause(error)}.") from None
+
+
+def _cause(error: Exception) -> str:
+    """Without Python's advice to programmers, which it adds for a number of thousands of digits."""
+    return str(error).partition("; use sys.")[0]
 
 
 def validated(schema: type[Schema], content: object, where: object) -> Schema:

@@ -10,7 +10,7 @@ import numpy as np
 from featcache.catalogue.table import SPLITS, UNLABELLED, ImageTable, Skipped
 from featcache.catalogue.twins import FINGERPRINT_BYTES
 from featcache.errors import FeatcacheError, name_some
-from featcache.sources.groups import one_patient_code
+from featcache.sources.groups import NOBODY, one_patient_code
 from featcache.sources.listing import Entry, Listing
 
 MOST_SKIPPED = 0.1
@@ -47,6 +47,12 @@ def catalogue_of(
     )
     found = [facts[entry.path] for entry in usable]
     patients, notes = [file.patient * listing.takes_patient_ids for file in found], []
+    if count := patients.count(NOBODY):
+        patients = ["" if patient == NOBODY else patient for patient in patients]
+        notes.append(
+            f"The patient id of {count:,} DICOM files is a placeholder, such as 'Anonymous'. It is "
+            "set aside, and is no group."
+        )
     if one_patient_code(patients):
         patients = [""] * len(patients)
         notes.append("Every DICOM file has the same patient id, so it is not taken as a group.")

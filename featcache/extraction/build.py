@@ -21,6 +21,7 @@ from featcache.prompts.sets import PromptSets
 from featcache.records import (
     CacheHeader,
     DatasetInfo,
+    Provenance,
     layer_prefix,
     layers_of,
     require_same_encoders,
@@ -123,6 +124,7 @@ class Builder:
                 )
 
     def _encode(self, plan: Plan, requests: list[Request], held: list[Inventory]) -> None:
+        plan.look_ahead([request.path for request in requests])
         events = encode_files(plan.reader, requests, self.runners, held, plan.workers, self.timing)
         with ExitStack() as stack:
             writers = [
@@ -145,10 +147,14 @@ class Builder:
 
     def _part_writer(self, plan: Plan, encoder: LoadedEncoder, runner: Runner) -> PartWriter:
         header = partial(PartHeader, identity=encoder.info.identity, recipe=plan.views.recipe)
+
+        def provenance() -> Provenance:
+            return runner.provenance.model_copy(update={"ordinary_pictures": plan.all_ordinary})
+
         return PartWriter(
             self.folder,
             sum(encoder.info.taps.values()),
-            lambda: header(provenance=[runner.provenance], afresh=self.overwrite),
+            lambda: header(provenance=[provenance()], afresh=self.overwrite),
         )
 
     def _assemble(
@@ -168,10 +174,12 @@ class Builder:
         runs = [
             run for held in inventories for run in held.provenance(keys["visual"] + keys["views"])
         ]
+        ordinary = {"any_pixel_version": all(run.ordinary_pictures for run in runs)}
+        infos = [encoder.info.model_copy(update=ordinary) for encoder in self.encoders]
         header = CacheHeader(
             dataset=self.dataset,
-            encoder=first.info,
-            more_encoders=[encoder.info for encoder in self.encoders[1:]],
+            encoder=infos[0],
+            more_encoders=infos[1:],
             views=plan.views,
             prompts={name: found.info for name, found in self.prompts.items()},
             provenance=list({run.model_dump_json(): run for run in runs}.values()),

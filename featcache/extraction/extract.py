@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from featcache import home
 from featcache.catalogue.catalogue import Catalogue
 from featcache.catalogue.census import Census, take_census
 from featcache.devices import device_name, pick_device
@@ -15,6 +16,7 @@ from featcache.encoder.runner import TowerRunner, pick_precision
 from featcache.errors import FeatcacheError, name_some
 from featcache.extraction import options
 from featcache.extraction.build import Builder
+from featcache.extraction.lookahead import report_remarks
 from featcache.extraction.plan import Plan
 from featcache.extraction.preview import draw_preview
 from featcache.extraction.shards import Shard, find_shard, meeting_of_ranks
@@ -26,7 +28,7 @@ from featcache.prompts.embed import count_cuts
 from featcache.prompts.sets import PromptSets
 from featcache.records import Columns, DatasetInfo, GroupSource
 from featcache.rules import Resize
-from featcache.sources.source import read_source
+from featcache.sources.source import read_source, wording_notes
 from featcache.store.cache import Cache
 
 log = logging.getLogger(__name__)
@@ -87,11 +89,12 @@ def extract(
     option that is left out stays as it was last given for that output.
 
     Args:
-        source: A folder, a table, a CoOp split file, a manifest, or a name from `datasets()`.
+        source: A folder, a table, a container (docs/inputs.md), a CoOp split file, a manifest, or
+            a name from `datasets()`.
         output: The cache to write. A dry run needs none.
         model: The encoder, or a list of them (docs/encoders.md). By default ViT-B-16/openai.
         tuned_from: For a bare checkpoint, the tag whose activation and preprocessing it shares.
-        root: The folder that the source's paths start from.
+        root: The folder that the source's paths start from. For a table it may be an archive.
         name: The data set's name in results.
         modality: Such as "x-ray", "ct" or "mri".
         classes: Classes that exist even if no image has their label.
@@ -103,7 +106,7 @@ def extract(
         train_per_class: Keep only so many training images per class; 0 keeps all.
         exclude: Globs of files or folders to leave out.
         keep_masks: Treat segmentation masks as images.
-        columns: The names of a table's columns.
+        columns: The names of a table's columns, and what to do with rows that have several labels.
         groups: "folders" takes the folders inside a class as patients or scenes, "none" says
             that there are no groups, and "auto" takes whatever plainly names them.
         bands: The bands to show as red, green and blue, counted from 1.
@@ -161,7 +164,7 @@ def extract(
             )
         dataset = options.dataset_info(before, found, said, name, modality, train_per_class)
         sets = choose_prompts(found, dataset.classes, prompt_files, earlier)
-    for note in found.listing.notes:
+    for note in [*found.listing.notes, *wording_notes(dataset.classes, found, said.wording)]:
         log.warning(note)
     pixels = options.pixel_rules(before, found.manifest, bands=bands, range=range, window=window)
     view_info = options.view_info(before, views, test_views, view_area)
@@ -195,6 +198,7 @@ def extract(
         for loss in census.losses() if share and not share.under_torchrun else ():
             log.warning(loss)
         return Extraction(None, census, builder.timing.rows, 0)
+    home.remember_place(f"images:{target.resolve()}", str(found.listing.root.resolve()))
     size = target.stat().st_size
     return _finish(plan, dataset, catalogue, preview, target, builder.timing.rows, size)
 
@@ -221,6 +225,8 @@ def _build(builder: Builder, plan: Plan, share: Shard | None) -> Catalogue:
         kept = " Finished work is kept, and the same command resumes." * builder.has_parts()
         log.warning(f"Stopped.{kept}")
         raise
+    finally:
+        report_remarks(plan.remarks)
     timing = builder.timing
     log.info(
         f"Encoded {timing.rows:,} images" + (f" at {timing.verdict()}" if timing.rows else ".")
@@ -231,7 +237,10 @@ def _build(builder: Builder, plan: Plan, share: Shard | None) -> Catalogue:
 
 
 def _rehearse(plan: Plan, earlier: Cache | None) -> Catalogue:
-    plan.read([entry.path for entry in plan.listing(earlier).entries], decode=True)
+    paths = [entry.path for entry in plan.listing(earlier).entries]
+    plan.look_ahead(paths)
+    plan.read(paths, decode=True)
+    report_remarks(plan.remarks)
     listing = plan.listing(earlier)
     if earlier:
         plan.protect(earlier, listing)
@@ -261,6 +270,11 @@ def _finish(
     if preview:
         with_views = plan.views.per_training_image > 0
         draw_preview(Path(preview), catalogue.images, dataset.labels, plan.reader, with_views)
+    if plan.reader.rules.version == 1 and not plan.all_ordinary:
+        log.warning(
+            "This cache keeps the pixel rules of featcache 0.1, which misread some DICOM, TIFF and "
+            "16-bit files. `overwrite` encodes it again under today's."
+        )
     census = take_census(catalogue.images, dataset.classes, catalogue.skipped)
     for finding in [*catalogue.notes, *census.findings()]:
         log.warning(finding)

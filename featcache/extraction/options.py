@@ -28,7 +28,11 @@ def source_options(
 ) -> SourceOptions:
     said = _said(before)
     options = dict(said) | given(**others)
-    options["columns"] = replace(said.columns, **given(**vars(columns)))
+    earlier = said.columns
+    if columns.finding is not None or columns.several:  # either replaces the other
+        earlier = replace(earlier, finding=None, several=None)
+    options["columns"] = replace(earlier, **given(**vars(columns)))
+    options["labelled_by_table"] = said.labelled_by_table and not columns.label
     options["wording"] = said.wording | wording
     return validated(SourceOptions, options, "The source's options")
 
@@ -92,7 +96,7 @@ def dataset_info(
         "train_per_class": info.get("train_per_class") or None,
         "classes": class_names(source.listing, said.wording, source.path),
         "split_file_sha256": source.listing.split_file_sha256,
-        "source": said,
+        "source": said.model_copy(update={"labelled_by_table": True}) if source.is_table else said,
     }
     return validated(DatasetInfo, info, source.path)
 
@@ -110,4 +114,8 @@ def _said(before: CacheHeader | None) -> SourceOptions:
         return before.dataset.source
     # An export, or a cache of format 1, shows only what came of what was said.
     worded = {c.label: c.wording for c in before.dataset.classes if c.wording != readable(c.label)}
-    return SourceOptions(wording=worded, resize=before.encoder.identity.preprocessing.resize)
+    return SourceOptions(
+        wording=worded,
+        resize=before.encoder.identity.preprocessing.resize,
+        labelled_by_table=bool(before.dataset.classes),
+    )

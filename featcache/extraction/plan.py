@@ -16,6 +16,7 @@ from featcache.catalogue.catalogue import (
 )
 from featcache.catalogue.table import ImageTable, scored_split
 from featcache.errors import FeatcacheError, name_some
+from featcache.extraction.lookahead import look_ahead, require_rules
 from featcache.extraction.stream import Timing, encode_files
 from featcache.pixels.reader import Reader, Reading, Request
 from featcache.records import ViewInfo
@@ -33,7 +34,8 @@ class Plan:
     """A shard has a test for the paths that it `owns`; it leaves judging losses to the last run.
 
     `facts` and `faults` are what this run has seen. `recorded` are facts from earlier runs, which
-    count once the file is found unchanged.
+    count once the file is found unchanged. `remarks` are by path, and `all_ordinary` is of the
+    pictures that this run has decoded.
     """
 
     source_listing: Listing
@@ -46,6 +48,8 @@ class Plan:
     facts: dict[str, FileFacts] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
     recorded: dict[str, FileFacts] = field(default_factory=dict)
+    remarks: dict[str, str] = field(default_factory=dict)
+    all_ordinary: bool = True
 
     def listing(self, earlier: Cache | None) -> Listing:
         """The source's files, with what `earlier` knows of them, cut to `train_per_class`."""
@@ -69,9 +73,18 @@ class Plan:
             assert isinstance(reading, Reading)
             self.note(reading)
 
+    def look_ahead(self, paths: Sequence[str]) -> None:
+        """Stop now if a file that no run has decoded needs a choice from the user."""
+        new = [path for path in paths if not ((known := self._known(path)) and known.fingerprint)]
+        look_ahead(self.reader, new, self.source_listing)
+
     def note(self, reading: Reading) -> None:
         if reading.needs_rules:
-            raise FeatcacheError(f"{self.source_listing.root / reading.path}: {reading.fault}.")
+            listed = [entry.path for entry in self.source_listing.entries]
+            require_rules(self.reader, [reading.path], listed, self.source_listing.root)
+        if reading.remark:
+            self.remarks[reading.path] = reading.remark
+        self.all_ordinary &= reading.ordinary
         if reading.facts:
             self.facts[reading.path] = reading.facts
         else:
@@ -161,6 +174,7 @@ class Plan:
         return carried_over(self.source_listing, earlier.images, earlier.classes, self.facts)
 
     def _undecodable(self, paths: list[str]) -> set[str]:
+        self.look_ahead(paths := sorted(paths))  # some containers read fast only in order
         self.read(paths, decode=True)
         return set(paths) & set(self.faults)
 

@@ -11,9 +11,10 @@ import numpy as np
 from featcache.devices import device_name, pick_device
 from featcache.encoder.loading import load_recorded
 from featcache.encoder.runner import TowerRunner, pick_precision
+from featcache.extraction.lookahead import report_remarks
 from featcache.extraction.stream import Rows, Timing, encode_files
 from featcache.pixels.reader import Reader, Request
-from featcache.records import EncoderInfo, layers_of
+from featcache.records import Columns, EncoderInfo, layers_of
 from featcache.rules import CLEAN, ViewRecipe
 from featcache.sources.queries import ImageInput, list_queries
 from featcache.store.cache import split_layers
@@ -70,6 +71,7 @@ class ImageEncoder:
         nothing_held = [()] * len(self._runners)
         # Each image's rows [1 + views, widths] by encoder, until every encoder has given them.
         waiting: dict[str, dict[int, np.ndarray]] = {}
+        remarks = {}
         for event in encode_files(reader, requests, self._runners, nothing_held, None, Timing()):
             if isinstance(event, Rows):
                 hashes = [sha256 for sha256, view in event.keys if view == CLEAN]
@@ -79,10 +81,13 @@ class ImageEncoder:
                     yield self._joined(whole, [waiting.pop(sha256) for sha256 in whole])
             elif event.facts:
                 images.hashes[event.path] = event.facts.sha256
+                if event.remark:
+                    remarks[event.path] = event.remark
             elif event.needs_rules:
                 images.faults[event.path] = "unsupported: its bands or depth are not the model's"
             else:
                 images.faults[event.path] = event.fault
+        report_remarks(remarks)
 
     def _joined(self, hashes: list[str], by_encoder: list[dict[int, np.ndarray]]) -> EncodedImages:
         rows = np.concatenate([np.hstack([own[at] for at in sorted(own)]) for own in by_encoder])
@@ -91,11 +96,14 @@ class ImageEncoder:
 
 
 class QueryImages:
-    """Folders, tables of paths, files, PIL images or arrays. Each path gets a hash or a fault."""
+    """Folders, containers, tables, files, PIL images or arrays. Each path gets a hash or a fault."""
 
     def __init__(
-        self, inputs: Sequence[ImageInput], root: str | os.PathLike[str] | None = None
+        self,
+        inputs: Sequence[ImageInput],
+        root: str | os.PathLike[str] | None = None,
+        columns: Columns = Columns(),
     ) -> None:
-        self.paths, self.storage = list_queries(inputs, Path(root) if root else None)
+        self.paths, self.storage = list_queries(inputs, Path(root) if root else None, columns)
         self.hashes: dict[str, str] = {}
         self.faults: dict[str, str] = {}

@@ -1,19 +1,23 @@
-"""DICOM, shown as a viewer would show it (PS3.3 C.11)."""
+"""DICOM, shown as a viewer would show it."""
 
 import hashlib
 import io
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
 from PIL import Image
 
 from featcache.errors import UnreadableImageError
-from featcache.pixels.levels import bands_to_rgb, check_size, not_one_image, stretch
+from featcache.pixels.dicom_grey import holder, numbers, show_grey
+from featcache.pixels.levels import stretch
+from featcache.pixels.raster import Shown, check_size, judged, not_one_image
 from featcache.rules import PixelRules
-from featcache.sources.groups import PATIENT_CODE, comparable
+from featcache.sources.groups import NOBODY, PATIENT_CODE, comparable
 
 if TYPE_CHECKING:
     from pydicom import Dataset
+
+# Each is the height of a pixel, then its width.
+SPACINGS = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio")
 
 
 def patient_code(data: bytes) -> str:
@@ -26,13 +30,13 @@ def patient_code(data: bytes) -> str:
     except Exception:  # decoding meets the same fault, and reports it
         return ""
     if not comparable(patient):
-        return ""
+        return NOBODY if patient else ""
     return PATIENT_CODE + hashlib.sha256(patient.encode()).hexdigest()[:16]
 
 
-def decode_dicom(data: bytes, rules: PixelRules) -> Image.Image:
+def decode_dicom(data: bytes, rules: PixelRules) -> Shown:
     import pydicom
-    from pydicom.pixels import apply_color_lut, apply_modality_lut
+    from pydicom.pixels import apply_color_lut
 
     import featcache.pixels.dicom_codecs  # noqa: F401 (registers itself with pydicom)
 
@@ -41,6 +45,7 @@ def decode_dicom(data: bytes, rules: PixelRules) -> Image.Image:
         raise UnreadableImageError("unsupported: a DICOM file with no image")
     if (frames := int(dataset.get("NumberOfFrames") or 1)) > 1:
         raise not_one_image(frames)
+    dataset.NumberOfFrames = 1  # it may be there and empty
     check_size(dataset.Columns, dataset.Rows)
     if "TransferSyntaxUID" not in dataset.file_meta:
         implicit, uid = dataset.original_encoding[0], pydicom.uid
@@ -52,48 +57,23 @@ def decode_dicom(data: bytes, rules: PixelRules) -> Image.Image:
         raise not_one_image(len(values))
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         values = apply_color_lut(values, dataset)[..., :3]
-        return Image.fromarray(stretch(values, (0, 255 if values.max() < 256 else 65535)))
-    if colour:
-        return Image.fromarray(stretch(values, (0, 2**dataset.BitsStored - 1)))
-    values = apply_modality_lut(values, _holder(dataset, "PixelValueTransformationSequence"))
-    levels = _window(values, dataset, rules)
-    return bands_to_rgb(levels, rules, invert=dataset.PhotometricInterpretation == "MONOCHROME1")
+        top = 255 if values.max() < 256 else 65535
+        shown = judged(Image.fromarray(stretch(values, (0, top))), values)
+    elif colour:
+        shown = judged(Image.fromarray(stretch(values, (0, 2**dataset.BitsStored - 1))), values)
+    else:
+        shown = show_grey(values, dataset, rules)
+    if rules.version == 1:
+        return shown
+    return shown._replace(picture=_with_square_pixels(shown.picture, dataset))
 
 
-def _holder(dataset: "Dataset", sequence: str) -> Any:
-    """Enhanced objects keep the rescale and the window in a functional group."""
-    for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
-        if dataset.get(groups) and dataset[groups][0].get(sequence):
-            return dataset[groups][0][sequence][0]
-    return dataset
-
-
-def _window(values: np.ndarray, dataset: "Dataset", rules: PixelRules) -> np.ndarray:
-    stored = _holder(dataset, "FrameVOILUTSequence")
-    centre, width = _first(stored.get("WindowCenter")), _first(stored.get("WindowWidth"))
-    function = str(stored.get("VOILUTFunction") or "LINEAR").upper()
-    if rules.window:
-        (centre, width), function = rules.window, "LINEAR"
-    if centre is None or width is None or width <= (1 if function == "LINEAR" else 0):
-        if dataset.get("VOILUTSequence"):
-            return _look_up(values, dataset.VOILUTSequence[0])
-        return stretch(values, rules.range)
-    if function == "SIGMOID":
-        return stretch(np.tanh(2 * (values - centre) / width), (-1, 1))
-    top = centre + width / 2 - (function == "LINEAR")
-    return stretch(values, (centre - width / 2, top))
-
-
-def _look_up(values: np.ndarray, item: "Dataset") -> np.ndarray:
-    # pydicom 3.0's apply_voi wraps its index at 256 when the table's entries have 8 bits.
-    count, first, bits = item.LUTDescriptor
-    table = item.LUTData
-    if isinstance(table, bytes):
-        table = np.frombuffer(table, "u1" if len(table) == count else "<u2")
-    index = (np.rint(values).astype(np.int64) - first).clip(0, len(table) - 1)
-    return stretch(np.asarray(table)[index], (0, 2**bits - 1))
-
-
-def _first(value: Any) -> float | None:
-    """A window may hold several presets; the first is the default."""
-    return None if value in (None, "") else float(np.ravel(value)[0])
+def _with_square_pixels(picture: Image.Image, dataset: "Dataset") -> Image.Image:
+    """The coarser side is enlarged, so that no detail is lost."""
+    items = holder(dataset, "PixelMeasuresSequence"), dataset
+    spacings = (numbers(item, keyword) for keyword in SPACINGS for item in items)
+    tall, wide = next((pair for pair in spacings if len(pair) == 2 and min(pair) > 0), (1, 1))
+    finer = min(tall, wide)
+    size = round(picture.width * wide / finer), round(picture.height * tall / finer)
+    check_size(*size)
+    return picture if size == picture.size else picture.resize(size, Image.Resampling.BICUBIC)

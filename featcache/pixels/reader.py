@@ -10,13 +10,13 @@ from PIL import Image
 
 from featcache.catalogue.catalogue import FileFacts
 from featcache.errors import UnreadableImageError
-from featcache.pixels.decode import decode
+from featcache.pixels.decode import decode_and_judge
 from featcache.pixels.dicom import patient_code
 from featcache.pixels.fingerprint import fingerprint
 from featcache.pixels.geometry import clean_view, random_view
-from featcache.pixels.levels import RulesNeededError
+from featcache.pixels.raster import RulesNeededError
 from featcache.rules import CLEAN, PixelRules, Preprocessing, ViewRecipe
-from featcache.sources.files import VOLUME_SUFFIXES, is_dicom
+from featcache.sources.formats import VOLUME_SUFFIXES, is_dicom
 from featcache.sources.storage import Storage
 
 
@@ -37,6 +37,7 @@ class Reading(NamedTuple):
     """`inputs` has, for each view, uint8 [height, width, 3] for each encoder.
 
     `fault` says why there are no `facts`. With `needs_rules`, the file itself is sound.
+    `ordinary` and `remark` are those of `Shown`, if it was decoded.
     """
 
     path: str
@@ -44,6 +45,8 @@ class Reading(NamedTuple):
     inputs: dict[int, list[np.ndarray]]
     fault: str = ""
     needs_rules: bool = False
+    ordinary: bool = True
+    remark: str = ""
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,11 @@ class Reader:
 
     def read(self, request: Request) -> Reading:
         try:
-            return Reading(request.path, *self._read(request))
+            return self._read(request)
         except (UnreadableImageError, RulesNeededError) as error:
             return Reading(request.path, None, {}, str(error), isinstance(error, RulesNeededError))
 
-    def _read(self, request: Request) -> tuple[FileFacts, dict[int, list[np.ndarray]]]:
+    def _read(self, request: Request) -> Reading:
         path, known = request.path, request.known
         if path.lower().endswith(VOLUME_SUFFIXES):
             raise UnreadableImageError("unsupported: a volume; save the slices as 2-D images")
@@ -68,7 +71,7 @@ class Reader:
             known and not request.missing and (known.fingerprint or not request.decode)
         )
         if known and enough_is_known and stamp and stamp == known.stamp:
-            return known, {}
+            return Reading(path, known, {})
 
         if not (data := self.storage.read(path)):
             raise UnreadableImageError("unreadable: the file is empty")
@@ -78,11 +81,12 @@ class Reader:
         if known and known.sha256 == sha256:
             facts, views = facts._replace(fingerprint=known.fingerprint), request.missing
         if not request.decode or (facts.fingerprint and not views):
-            return facts, {}
+            return Reading(path, facts, {})
 
-        picture = decode(data, self.rules)
+        picture, ordinary, remark, _ = decode_and_judge(data, self.rules)
         inputs = {view: self._inputs(picture, sha256, view) for view in views}
-        return facts._replace(fingerprint=facts.fingerprint or fingerprint(picture)), inputs
+        facts = facts._replace(fingerprint=facts.fingerprint or fingerprint(picture))
+        return Reading(path, facts, inputs, ordinary=ordinary, remark=remark)
 
     def _inputs(self, picture: Image.Image, sha256: str, view: int) -> list[np.ndarray]:
         fitted = (

@@ -1,4 +1,4 @@
-"""Applies corrected labels, splits and groups from a CSV, with no images at hand."""
+"""Applies corrected labels, splits and groups from a table, with no images at hand."""
 
 import difflib
 import logging
@@ -14,6 +14,7 @@ from featcache.catalogue.table import UNLABELLED, ImageTable
 from featcache.errors import FeatcacheError, name_some
 from featcache.limits import MAX_CLASSES, refuse_past
 from featcache.records import ClassName, Columns
+from featcache.sources.finder import Finder
 from featcache.sources.listing import Entry, folded, is_absolute, natural_order, readable
 from featcache.sources.source import check_splits
 from featcache.sources.tables import read_label_table
@@ -66,18 +67,27 @@ def _corrected(
     images: ImageTable, labels: list[str], cache: Cache, path: Path, names: Columns
 ) -> ImageTable:
     """Images and columns that the file leaves out stay as they are. New classes join `labels`."""
-    table = read_label_table(path, names)
+    known = [*cache.images.path, *(file.path for file in cache.skipped)]
+    in_cache = set(known)
+    finder = Finder(lambda: known, in_cache.__contains__)
+    table = read_label_table(path, names, finder=finder, classes=labels)
     if not table.present:
-        raise FeatcacheError(f"{path} has none of the columns label, split and group.")
+        raise FeatcacheError(
+            f"{path} has none of the columns label, split and group. Name one with `columns.label`."
+        )
     if table.unused:
         log.warning(f"{path}: not reading the columns {name_some(table.unused)}.")
     for note in table.notes:
         log.warning(f"{path}: {note}")
     columns = {role: getattr(images, role).copy() for role in table.present}
     numbers = _label_numbers({entry.label for entry in table.entries}, labels, path)
-    for rows, entry in _matched(table.entries, cache, path):
+    entries = [*table.entries, *(entry for entry in table.set_aside if entry.path in in_cache)]
+    for rows, entry in _matched(entries, cache, path):
         for role, column in columns.items():
-            column[rows] = numbers[entry.label] if role == "label" else getattr(entry, role)
+            if role != "label":
+                column[rows] = getattr(entry, role)
+            elif entry.label or not table.to_fill_in:
+                column[rows] = numbers[entry.label]
     changed = {role: int((new != getattr(images, role)).sum()) for role, new in columns.items()}
     log.info(
         f"{path} changes " + ", ".join(f"{changed[role]} {role}s" for role in sorted(changed)) + "."

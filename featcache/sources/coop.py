@@ -1,6 +1,7 @@
 """Reads CoOp's split files: {"train": [[path, number, class name], ...], "val": ..., "test": ...}."""
 
 import hashlib
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -8,11 +9,17 @@ from pydantic import RootModel
 
 from featcache.errors import FeatcacheError
 from featcache.sources.listing import Entry, Listing, clean_path, readable, split_named
-from featcache.textfiles import read_json, validated
+from featcache.textfiles import read_json, read_text, validated
 
 
 class SplitFile(RootModel[dict[str, list[tuple[str, int, str]]]]):
     pass
+
+
+def is_split_file(path: Path) -> bool:
+    """Other JSON is a table: a list of rows, or a row on each line."""
+    text = read_text(path).lstrip()
+    return not text.startswith("[") and not re.match(r"\{.*\}[ \t]*\n\s*\{", text)
 
 
 def list_split_file(path: Path, root: Path) -> Listing:
@@ -48,7 +55,7 @@ def find_image_folder(listing: Listing) -> None:
     def holds_images(folder: Path) -> bool:
         return any((folder / path).exists() for path in sample)
 
-    if not holds_images(listing.root):
+    if listing.root.is_dir() and not holds_images(listing.root):
         fitting = [path for path in listing.root.iterdir() if holds_images(path)]
         if len(fitting) == 1:
             listing.root = fitting[0]

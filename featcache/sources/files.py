@@ -1,55 +1,66 @@
-"""Finds the image files under a folder, and tells them from masks and clutter."""
+"""Tells the images among a tree's files from the rest."""
 
-import os
+import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
-from featcache.errors import FeatcacheError
+from featcache.errors import UnreadableImageError, name_some
 from featcache.limits import MAX_IMAGES, refuse_past
-
-VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd")
-DICOM_MAGIC_END = 132
-# Formats that we cannot decode are listed too, so that they are reported and not passed over.
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".avif"),
-    *(".jp2", ".j2k", ".ppm", ".pgm", ".pbm", ".dcm", ".dicom", ".ima", ".heic", ".heif"),
-    *VOLUME_SUFFIXES,
+from featcache.sources.formats import (
+    DOCUMENT_SUFFIXES,
+    FALSE_TIFF_SUFFIXES,
+    SIGNATURE_BYTES,
+    format_of,
+    has_image_suffix,
+    stem_of,
+    suffix_of,
 )
-CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "dicomdir"}
-IMAGE_FOLDERS = {"images", "image", "imgs", "img"}
-MASK_FOLDER = re.compile(r"(.*[ _-])?masks?")
-MASK_STEM = re.compile(r"(.+?)[ _.-]mask([ _-]?\d+)?")
-REPORT_FIGURE = re.compile(r"featcache-\d+-.*\.png")
+from featcache.sources.storage import Folder, Tree
+
+REPORT_FIGURE = re.compile(r"(^|/)featcache-\d+-[^/]*\.png$", re.IGNORECASE)
+PAPERWORK = re.compile(r"(^|/)(readme|licen[cs]e|copying|makefile)[^/]*$|\.h5(\.parts/.*)?$", re.I)
+
+
+class Files(NamedTuple):
+    """Sorted paths. `documents` are tables and texts; `unknown` might be images that we cannot read."""
+
+    images: list[str]
+    documents: list[str]
+    unknown: list[str]
+
+
+def sort_files(tree: Tree) -> Files:
+    found = Files([], [], [])
+    for path in tree.files():
+        if has_image_suffix(path):
+            if not REPORT_FIGURE.search(path):
+                found.images.append(path)
+            refuse_past(MAX_IMAGES, len(found.images), "images", tree.root)
+        elif suffix_of(path) in DOCUMENT_SUFFIXES:
+            found.documents.append(path)
+        elif _looks_like_image(tree, path):
+            found.images.append(path)
+        elif not PAPERWORK.search(path):
+            found.unknown.append(path)
+    about = _arrays_about_images(found.images)
+    images = [path for path in found.images if path not in about]
+    return Files(sorted(images), sorted(found.documents), sorted([*found.unknown, *about]))
 
 
 def find_images(root: Path) -> list[str]:
-    """Relative paths. Links are followed, except back into a folder above."""
-    paths = []
-    for path in _walk(root, "", above=frozenset(map(_identity, root.resolve().parents))):
-        paths.append(path)
-        refuse_past(MAX_IMAGES, len(paths), "images", root)
-    return sorted(paths)
+    return sort_files(Folder(root)).images
 
 
-def is_dicom(data: bytes) -> bool:
-    # Old files have no preamble, and open with an element of group 2 or 8.
-    bare = data[:2] in (b"\x02\x00", b"\x08\x00") and data[3:4] == b"\x00"
-    return data[128:DICOM_MAGIC_END] == b"DICM" or bare
-
-
-def looks_like_image(path: Path) -> bool:
-    """For files whose name says nothing, as scanners and downloads leave them."""
-    if not path.is_file():
-        return False
-    try:
-        with path.open("rb") as file:
-            start = file.read(DICOM_MAGIC_END)
-    except OSError:
-        return not path.suffix  # it may be an image, so have it reported
-    return is_dicom(start) or (not path.suffix and start.startswith((b"\xff\xd8", b"\x89PNG")))
+def unknown_note(paths: Sequence[str]) -> str:
+    kinds = Counter(suffix_of(path) or "with no suffix" for path in paths).most_common(8)
+    counts = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds)
+    return (
+        f"Skipped {len(paths):,} files that are not read as images ({counts}): {name_some(paths)}."
+    )
 
 
 def excluded(path: str, globs: Sequence[str]) -> bool:
@@ -62,42 +73,26 @@ def excluded(path: str, globs: Sequence[str]) -> bool:
     return any(fnmatchcase(target, pattern) for target in targets for pattern in patterns)
 
 
-def masks_among(paths: Sequence[str]) -> set[str]:
-    """`x_mask.png` beside `x.png`, and whatever is in a `masks` folder beside `images`."""
-    stems = {os.path.splitext(path)[0].casefold() for path in paths}
-    by_folder = defaultdict(list)
-    masks = set()
-    for path in paths:
-        by_folder[tuple(path.casefold().split("/")[:-1])].append(path)
-        named = MASK_STEM.fullmatch(os.path.splitext(path)[0].casefold())
-        if named and named[1] in stems:
-            masks.add(path)
-    with_images = {f[:at] for f in by_folder for at, name in enumerate(f) if name in IMAGE_FOLDERS}
-    for folder, inside in by_folder.items():
-        if any(
-            MASK_FOLDER.fullmatch(n) and folder[:at] in with_images for at, n in enumerate(folder)
-        ):
-            masks.update(inside)
-    return masks
-
-
-def _identity(folder: Path) -> tuple[int, int]:
-    status = folder.stat()
-    return status.st_dev, status.st_ino
-
-
-def _walk(folder: Path, prefix: str, above: frozenset[tuple[int, int]]) -> Iterator[str]:
+def _looks_like_image(tree: Tree, path: str) -> bool:
+    """For files whose name says nothing, as scanners and downloads leave them."""
+    if tree.size(path) is None or suffix_of(path) in FALSE_TIFF_SUFFIXES:
+        return False
     try:
-        if (identity := _identity(folder)) in above:
-            return
-        children = list(os.scandir(folder))
-    except OSError as error:
-        raise FeatcacheError(f"Cannot list {folder}: {error.strerror}.") from None
-    for child in children:
-        name = child.name.casefold()
-        if name.startswith(".") or name in CLUTTER or REPORT_FIGURE.fullmatch(name):
-            continue
-        if os.path.isdir(child) if child.is_symlink() else child.is_dir():
-            yield from _walk(Path(child), f"{prefix}{child.name}/", above | {identity})
-        elif name.endswith(IMAGE_SUFFIXES) or looks_like_image(Path(child)):
-            yield prefix + child.name
+        return bool(format_of(tree.start(path, SIGNATURE_BYTES)))
+    except UnreadableImageError:
+        return not suffix_of(path)  # it may be an image, so have it reported
+
+
+def _arrays_about_images(paths: Sequence[str]) -> set[str]:
+    """An .npy file of an image's name, or above the images' folders, holds labels or features."""
+    arrays = {path for path in paths if path[-4:].lower() == ".npy"}
+    if not arrays:
+        return arrays
+    stems = {stem_of(path) for path in paths if path not in arrays}
+    nested = any("/" in path for path in paths)
+    outnumbered = len(arrays) < len(stems)
+    return {
+        path
+        for path in arrays
+        if stem_of(path) in stems or (not posixpath.dirname(path) and (nested or outnumbered))
+    }

@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from featcache.errors import FeatcacheError, name_some
+from featcache.sources.labels import visible
 
 PATIENT_CODE = "patient-"
+NOBODY = "anonymous"  # in place of a code, for a patient id that is a placeholder
 PLACEHOLDER = re.compile(r"anon(ymous|ymi[sz]ed)?|unknown|none|null|nan|#?n/?a|missing|[-?]*")
 
 _ID = r"(ids?|uid|no|nr|num|number|code|name|identifier|key)"
@@ -20,7 +22,7 @@ NAMED_UNIT = re.compile(rf"({_UNIT}|pat|pt|p|subj?)[ _-]?\d+.*", re.IGNORECASE)
 
 def comparable(group: str) -> str:
     """One spelling for `P1` and `p1`, or for `12`, `12.0` and `012`. Empty for `unknown`."""
-    text = " ".join(unicodedata.normalize("NFKC", group).casefold().split())
+    text = " ".join(unicodedata.normalize("NFKC", visible(group)).casefold().split())
     if PLACEHOLDER.fullmatch(text):
         return ""
     return "+".join(re.sub(r"^0*(\d+)([.,]0*)?$", r"\1", part) for part in text.split("+"))
@@ -87,7 +89,7 @@ def folder_groups(
         raise FeatcacheError(
             f"{where}: a class holds the folders {name_some(unclear, 3)}. If each is a patient or a "
             "scene, whose images must stay on one side of a split, pass `groups=folders`. If not, "
-            "pass `groups=none`."
+            "pass `groups=none`. If they are the classes, give their level with `columns.label`."
         )
     return {}
 

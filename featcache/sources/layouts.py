@@ -3,13 +3,17 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from featcache.errors import FeatcacheError, name_some
 from featcache.records import SourceOptions
+from featcache.sources.cells import Grid
+from featcache.sources.columns import required_column
 from featcache.sources.coop import list_split_file
-from featcache.sources.folders import leave_out, list_folder, list_unlabelled
+from featcache.sources.finder import Finder
+from featcache.sources.folders import label_by_folder, leave_out, list_unlabelled
+from featcache.sources.labels import cleaned_labels, findings_in_columns, is_single
 from featcache.sources.listing import Entry, Listing, clean_path, folded, split_named
 from featcache.sources.manifests import (
     CoopLayout,
@@ -20,7 +24,8 @@ from featcache.sources.manifests import (
     PatternLayout,
     TableLayout,
 )
-from featcache.sources.tables import Table
+from featcache.sources.storage import Folder
+from featcache.sources.tables import finder_in, load_grid
 from featcache.textfiles import read_text
 
 
@@ -91,7 +96,7 @@ def _list_layout(layout: Layout, root: Path, options: SourceOptions) -> Listing:
         case FoldersLayout(splits=splits) if splits:
             listing = Listing(images, [])
             for split, folder in splits.items():
-                part = list_folder(images / folder, options)
+                part = _list_folder(images / folder, options)
                 listing.notes += part.notes
                 listing.entries += [
                     entry._replace(path=clean_path(f"{folder}/{entry.path}"), split=_split(split))
@@ -99,9 +104,9 @@ def _list_layout(layout: Layout, root: Path, options: SourceOptions) -> Listing:
                 ]
             return listing
         case FoldersLayout():
-            return list_folder(images, options)
+            return _list_folder(images, options)
         case PatternLayout():
-            listing = list_unlabelled(images, options)
+            listing = list_unlabelled(Folder(images), options)
             matches = [(e.path, layout.pattern.search(e.path)) for e in listing.entries]
             listing.entries = [_entry(path, m.groupdict(), "all") for path, m in matches if m]
             if missed := [path for path, match in matches if not match]:
@@ -113,7 +118,15 @@ def _list_layout(layout: Layout, root: Path, options: SourceOptions) -> Listing:
             listing = Listing(images, list(_line_entries(layout, root)))
         case TableLayout():
             listing = Listing(images, _first_per_class(_table_entries(layout, root), layout))
+    listing.entries, notes = finder_in(Folder(images)).resolve(listing.entries, root)
+    listing.notes += notes
     leave_out(listing, options.exclude)
+    return listing
+
+
+def _list_folder(root: Path, options: SourceOptions) -> Listing:
+    listing = list_unlabelled(Folder(root), options)
+    label_by_folder(listing, options)
     return listing
 
 
@@ -144,19 +157,20 @@ def _line_entries(layout: LinesLayout, root: Path) -> Iterator[Entry]:
 
 def _table_entries(layout: TableLayout, root: Path) -> Iterator[Entry]:
     for split, file in layout.files.items():
-        table = Table(root / file, layout.path_column)
-        path = table.required(layout.path_column)
-        wanted = {table.required(column): value for column, value in layout.where.items()}
-        columns = {
-            name: table.required(name) for name in layout.class_columns or [layout.label_column]
-        }
-        for _, cells in table.rows():
-            if layout.class_columns:
-                labels = [name for name, at in columns.items() if cells[at] in ("1", "1.0", "1,0")]
-            else:
-                labels = [cells[columns[layout.label_column]]]
-            if len(labels) == 1 and all(cells[at] == value for at, value in wanted.items()):
-                yield Entry(clean_path(cells[path]), labels[0], _split(split))
+        grid = load_grid(root / file, Finder(), layout.path_column)
+        paths = grid.column(required_column(grid, layout.path_column))
+        wanted = {required_column(grid, column): value for column, value in layout.where.items()}
+        for path, label, cells in zip(paths, _table_labels(grid, layout), grid.rows, strict=True):
+            if label is not None and all(cells[at] == value for at, value in wanted.items()):
+                yield Entry(clean_path(path), label, _split(split))
+
+
+def _table_labels(grid: Grid, layout: TableLayout) -> Sequence[str | None]:
+    """None for a row with several classes or none, or with one that is uncertain."""
+    if not layout.class_columns:
+        return cleaned_labels(grid.column(required_column(grid, layout.label_column)), ())[0]
+    rows = findings_in_columns(grid, [required_column(grid, n) for n in layout.class_columns])
+    return [row[0] if row and is_single(row) else None for row in rows]
 
 
 def _first_per_class(entries: Iterator[Entry], layout: TableLayout) -> list[Entry]:

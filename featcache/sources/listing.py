@@ -3,18 +3,22 @@
 import os
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from featcache.errors import FeatcacheError
 from featcache.sources.storage import Folder, Storage
+
+Item = TypeVar("Item")
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+OTHER_SPLIT_WORDS = {"trainval": "train", "eval": "val", "evaluation": "val", "holdout": "test"}
 
 
 class Entry(NamedTuple):
@@ -30,7 +34,8 @@ class Entry(NamedTuple):
 class Listing:
     """`columns` holds those of label, split and group that the source speaks of, even to say "none".
 
-    `extra_classes` stay classes though no image has their label.
+    `extra_classes` stay classes though no image has their label. The images are in the
+    `container`, or else in the folder `root`. `documents` and `unknown` are the other files there.
     """
 
     root: Path
@@ -43,10 +48,13 @@ class Listing:
     columns: set[str] = field(default_factory=set)
     extra_classes: list[str] = field(default_factory=list)
     takes_patient_ids: bool = True
+    container: Storage | None = None
+    documents: list[str] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
 
     @property
     def storage(self) -> Storage:
-        return Folder(self.root)
+        return self.container or Folder(self.root)
 
     @property
     def labels(self) -> list[str]:
@@ -66,6 +74,24 @@ def split_named(name: str) -> str | None:
     return SPLIT_NAMES.get(re.sub(r"[ _-]?(set|data|images)$", "", name.strip().casefold()))
 
 
+def words_of(name: str) -> list[str]:
+    return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def split_in(name: str) -> str | None:
+    """The same for a name with other words in it: `seg_train`, `val2017`, `ISIC_Test_Input`."""
+    named = {OTHER_SPLIT_WORDS.get(word) or split_named(word) for word in words_of(name)} - {None}
+    if named == {"train", "val"}:  # what is left once the test images are set aside
+        return "train"
+    return named.pop() if len(named) == 1 else None
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count`, from all over."""
+    count = min(count, len(items))
+    return [items[at * len(items) // count] for at in range(count)]
+
+
 def folded(name: str) -> str:
     """Equal for names that differ only in case, spacing or punctuation."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name).casefold()) or name
@@ -79,11 +105,13 @@ def readable(label: str) -> str:
 
 
 def clean_path(typed: str) -> str:
-    return str(PurePosixPath(typed.strip().replace("\\", "/")))
+    path = typed.strip().replace("\\", "/")
+    is_clean = path and not path.endswith(("/", ".")) and "//" not in path and "./" not in path
+    return path if is_clean else str(PurePosixPath(path))
 
 
 def is_absolute(path: str) -> bool:
-    return path.startswith("/") or PureWindowsPath(path).is_absolute()
+    return path.startswith("/") or (path[1:2] == ":" and PureWindowsPath(path).is_absolute())
 
 
 def relative_to_root(entries: list[Entry], root: Path, source: Path) -> tuple[Path, list[Entry]]:
@@ -94,8 +122,8 @@ def relative_to_root(entries: list[Entry], root: Path, source: Path) -> tuple[Pa
     paths = [Path(os.path.normpath(root / entry.path)) for entry in entries]
     if foreign := [e.path for e in entries if is_absolute(e.path) and not os.path.isabs(e.path)]:
         raise FeatcacheError(
-            f"{source}: {foreign[0]} is a path of another system. Make the paths relative, and "
-            "give their folder with `root`."
+            f"{source}: {foreign[0]} is a path of another system, and its image is not under "
+            f"{root}. Name the folder that holds the images with `root`."
         )
     if not all(path.is_relative_to(root) for path in paths):
         root = Path(os.path.commonpath([path.parent for path in paths]))

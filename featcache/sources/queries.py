@@ -11,13 +11,14 @@ from PIL import Image
 
 from featcache.errors import FeatcacheError
 from featcache.limits import MAX_IMAGES, refuse_past
-from featcache.records import SourceOptions
-from featcache.sources.folders import list_unlabelled
+from featcache.records import Columns
+from featcache.sources.containers import open_container, open_tree
+from featcache.sources.contents import list_images
+from featcache.sources.formats import TABLE_SUFFIXES
 from featcache.sources.listing import natural_order
 from featcache.sources.memory import InMemory
-from featcache.sources.source import TABLE_SUFFIXES
 from featcache.sources.storage import Combined, Folder, Storage
-from featcache.sources.tables import read_label_table
+from featcache.sources.tables import finder_in, listed_paths, load_grid
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,9 @@ class Queries(NamedTuple):
     storage: Storage
 
 
-def list_queries(inputs: Sequence[ImageInput], root: Path | None) -> Queries:
+def list_queries(
+    inputs: Sequence[ImageInput], root: Path | None, columns: Columns = Columns()
+) -> Queries:
     """In the order given. If there is just one folder or table, its paths are relative to it."""
     paths: list[str] = []
     homes: dict[str, tuple[Storage, str]] = {}
@@ -43,8 +46,7 @@ def list_queries(inputs: Sequence[ImageInput], root: Path | None) -> Queries:
             continue
         if len(inputs) == 1 and not os.path.exists(given):
             raise FeatcacheError(f"{given} does not exist.")
-        start, inside = _images_in(Path(given), root)
-        storage = Folder(start)
+        storage, start, inside = _images_in(Path(given), root, columns)
         for path in inside:
             paths.append(path if len(inputs) == 1 else (start / path).as_posix())
             homes[paths[-1]] = storage, path
@@ -54,15 +56,19 @@ def list_queries(inputs: Sequence[ImageInput], root: Path | None) -> Queries:
     return Queries(paths, Combined(homes))
 
 
-def _images_in(path: Path, root: Path | None) -> tuple[Path, list[str]]:
-    """The folder that some paths start from, and those paths."""
-    if path.is_dir():
-        listing = list_unlabelled(path, SourceOptions(), "a CSV of paths")
-        for note in listing.notes:
-            log.warning(note)
-        start, entries = path, listing.entries
+def _images_in(path: Path, root: Path | None, columns: Columns) -> tuple[Storage, Path, list[str]]:
+    """What holds some images, where that is, and their paths in it."""
+    storage: Storage
+    if opened := Folder(path) if path.is_dir() else open_container(path):
+        listing = list_images(opened, "a table of paths")
+        paths, notes = [entry.path for entry in listing.entries], listing.notes
+        storage, start = listing.storage, path
     elif path.suffix.lower() in TABLE_SUFFIXES:
-        start, entries = root or path.parent, read_label_table(path, find_groups=False).entries
+        storage = tree = open_tree(start := root or path.parent)
+        finder = finder_in(tree)
+        paths, notes = listed_paths(load_grid(path, finder, columns.path), columns, finder)
     else:
-        return Path(), [path.as_posix()]
-    return start, sorted({entry.path for entry in entries}, key=natural_order)
+        return Folder(Path()), Path(), [path.as_posix()]
+    for note in notes:
+        log.warning(note)
+    return storage, start, sorted(set(paths), key=natural_order)

@@ -9,14 +9,17 @@ from pathlib import Path
 from featcache.errors import FeatcacheError, name_some
 from featcache.limits import MAX_CLASSES, MAX_IMAGES, MAX_NAME_CHARACTERS, refuse_past
 from featcache.records import ClassName, Columns, SourceOptions
-from featcache.sources.coop import find_image_folder, list_split_file
-from featcache.sources.folders import leave_out, list_folder
+from featcache.sources.containers import open_container, open_tree
+from featcache.sources.contents import list_collection
+from featcache.sources.coop import find_image_folder, is_split_file, list_split_file
+from featcache.sources.folders import leave_out
+from featcache.sources.formats import TABLE_SUFFIXES
 from featcache.sources.layouts import list_manifest
 from featcache.sources.listing import Listing, readable, relative_to_root
 from featcache.sources.manifests import Manifest, read_manifest, shipped_manifests
-from featcache.sources.tables import read_label_table
-
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+from featcache.sources.storage import Folder
+from featcache.sources.tables import finder_in, listing_of, read_label_table
+from featcache.sources.wording import is_code, without_numbering
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Source:
     listing: Listing
     manifest: Manifest | None
     path: Path
+    is_table: bool = False
 
 
 def read_source(
@@ -38,14 +42,19 @@ def read_source(
     suffix = "" if path.is_dir() else path.suffix.lower()
     name = path.absolute().resolve().name if path.is_dir() else path.stem
     manifest = read_manifest(path) if suffix == ".toml" else None
+    opened = Folder(path) if path.is_dir() else open_container(path)
     if manifest:
         listing = list_manifest(manifest, name, root or path.parent, options)
-    elif path.is_dir():
-        listing = list_folder(path, options)
+    elif opened:
+        if root and not path.samefile(root):
+            raise FeatcacheError(f"{source} holds the images already: leave out `root`.")
+        listing = list_collection(opened, options, given_columns)
     else:
         listing = _list_file(path, root, options, given_columns)
         leave_out(listing, options.exclude)
-    listing.root, entries = relative_to_root(listing.entries, listing.root, path)
+    entries = listing.entries
+    if listing.root.is_dir():
+        listing.root, entries = relative_to_root(entries, listing.root, path)
     if options.groups == "none":
         entries = [entry._replace(group="") for entry in entries]
         listing.columns.add("group")
@@ -57,12 +66,12 @@ def read_source(
     listing.extra_classes = options.classes
     listing.class_order = [*options.classes, *listing.class_order]
     check_listing(listing, path)
-    return Source(name, listing, manifest, path)
+    return Source(name, listing, manifest, path, is_table=not (manifest or opened))
 
 
 def class_names(listing: Listing, wording: dict[str, str], where: Path) -> list[ClassName]:
     """Each class with its words in prompts: from `wording`, else the source's, else the label's."""
-    chosen = listing.wording | wording
+    chosen = without_numbering(listing.labels) | listing.wording | wording
     check_spelling(listing.labels, where, settled=chosen)
     return [
         ClassName(label=label, wording=chosen.get(label) or readable(label))
@@ -70,9 +79,29 @@ def class_names(listing: Listing, wording: dict[str, str], where: Path) -> list[
     ]
 
 
+def wording_notes(classes: list[ClassName], source: Source, wording: dict[str, str]) -> list[str]:
+    """What the user should know of the classes that nobody has given words for."""
+    chosen = source.listing.wording | wording
+    left = {name.label: name.wording for name in classes if name.label not in chosen}
+    notes = []
+    if numbered := [label for label, words in left.items() if words != readable(label)]:
+        notes.append(
+            f"Prompts leave out the classes' numbering: {numbered[0]!r} is {left[numbered[0]]!r}. "
+            "`wording` gives other words."
+        )
+    codes = [label for label in left if is_code(label) or is_code(left[label])]
+    is_shipped = source.manifest and source.manifest.paper
+    if codes and len(codes) >= len(classes) / 3 and not is_shipped:
+        notes.append(
+            f"The labels {name_some(codes)} look like codes. Prompts made of them mean nothing, and "
+            f"nor do the methods that use text. Name each class, as in `wording={codes[0]}=WORDS`."
+        )
+    return notes
+
+
 def _locate(source: str | Path, root: Path | None) -> Path:
     path, shipped = Path(source), shipped_manifests()
-    if root and not root.is_dir():
+    if root and not root.exists():
         raise FeatcacheError(f"`root={root}` is not a folder.")
     if root and str(source).lower() in shipped:
         return shipped[str(source).lower()]
@@ -82,42 +111,41 @@ def _locate(source: str | Path, root: Path | None) -> Path:
         raise FeatcacheError(
             f"{source} is no folder, no file, and not a name that `datasets()` lists."
         )
-    if root and path.is_dir() and not path.samefile(root):
-        raise FeatcacheError(f"{source} is a folder of images already: leave out `root`.")
     return path
 
 
 def _list_file(path: Path, root: Path | None, options: SourceOptions, given: Columns) -> Listing:
-    if path.suffix.lower() == ".json":
+    if path.suffix.lower() == ".json" and is_split_file(path):
         listing = list_split_file(path, root or path.parent)
         find_image_folder(listing)
         return listing
     if path.suffix.lower() not in TABLE_SUFFIXES:
         raise FeatcacheError(
-            f"{path} is not a folder, a CSV, a CoOp split (.json) or a manifest (.toml). "
-            "Save a spreadsheet as CSV."
+            f"{path} is not a folder, a table (CSV, Excel, Parquet, JSON lines), a container (zip, "
+            "tar, Parquet, .npz), a CoOp split (.json) or a manifest (.toml)."
         )
+    tree = open_tree(root or path.parent)
     table = read_label_table(
-        path, given, before=options.columns, find_groups=options.groups != "none"
+        path,
+        given,
+        before=options.columns,
+        find_groups=options.groups != "none",
+        finder=finder_in(tree, options.exclude),
     )
     if table.unused and "label" not in table.present:
         raise FeatcacheError(
             f"{path} has no column 'label'. Name it with `columns.label`; the other columns are "
             f"{name_some(table.unused, 12)}."
         )
-    listing = Listing(root or path.parent, table.entries, notes=table.notes, columns=table.present)
-    if table.unused and not {"split", "group"} <= table.present:
-        listing.notes.append(
-            f"Not reading the columns {name_some(table.unused)}. If one holds splits or patients, "
-            "name it with `columns.split` or `columns.group`."
-        )
+    listing = listing_of(table, tree.root)
+    listing.container = None if isinstance(tree, Folder) else tree
     return listing
 
 
 def check_listing(listing: Listing, source: Path) -> None:
     entries = listing.entries
     if not entries:
-        raise FeatcacheError(f"{source}: found no images.")
+        raise FeatcacheError(" ".join([f"{source}: found no images.", *listing.notes]))
     refuse_past(MAX_IMAGES, len(entries), "images", source)
     refuse_past(MAX_CLASSES, len(listing.labels), "classes", source)
     longest = max(len(text) for entry in entries for text in entry)

@@ -1,13 +1,16 @@
 """Where the images' bytes are. A source gives ids, and one of these opens them."""
 
+import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from featcache.errors import UnreadableImageError
+from featcache.errors import FeatcacheError, UnreadableImageError
 from featcache.limits import MAX_IMAGE_BYTES
+
+CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "dicomdir"}
 
 
 class Storage(Protocol):
@@ -17,6 +20,36 @@ class Storage(Protocol):
         """Cheap to get, and different once the bytes are. Empty if there is no such thing."""
 
     def read(self, path: str) -> bytes: ...
+
+
+class Tree(Storage, Protocol):
+    """A storage of files in folders: a folder, or an archive."""
+
+    @property
+    def root(self) -> Path: ...
+
+    def files(self) -> Iterator[str]:
+        """Relative paths, without clutter."""
+
+    def size(self, path: str) -> int | None:
+        """None if there is no such file."""
+
+    def start(self, path: str, count: int) -> bytes:
+        """A file's first bytes."""
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.casefold() in CLUTTER
+
+
+def check_bytes(size: int) -> None:
+    if size > MAX_IMAGE_BYTES:
+        raise UnreadableImageError(f"too large: past the limit of {MAX_IMAGE_BYTES:,} bytes")
+
+
+def file_stamp(status: os.stat_result) -> str:
+    # A copy can restore the time of modification, but not the time of change.
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 @dataclass(frozen=True)
@@ -30,16 +63,26 @@ class Folder:
             raise UnreadableImageError(f"unreadable: {error.strerror}") from None
         if not stat.S_ISREG(status.st_mode):  # reading a pipe would never end
             raise UnreadableImageError("unreadable: not a regular file")
-        if status.st_size > MAX_IMAGE_BYTES:
-            raise UnreadableImageError(f"too large: past the limit of {MAX_IMAGE_BYTES:,} bytes")
-        # A copy can restore the time of modification, but not the time of change.
-        return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+        check_bytes(status.st_size)
+        return file_stamp(status)
 
     def read(self, path: str) -> bytes:
+        return self.start(path, -1)
+
+    def start(self, path: str, count: int) -> bytes:
         try:
-            return (self.root / path).read_bytes()
+            with (self.root / path).open("rb") as file:
+                return file.read(count)
         except OSError as error:
             raise UnreadableImageError(f"unreadable: {error.strerror}") from None
+
+    def size(self, path: str) -> int | None:
+        file = os.path.join(self.root, path)
+        return os.path.getsize(file) if os.path.isfile(file) else None
+
+    def files(self) -> Iterator[str]:
+        """Links are followed, except back into a folder above."""
+        return _walk(self.root, "", above=frozenset(map(_identity, self.root.resolve().parents)))
 
 
 @dataclass(frozen=True)
@@ -55,3 +98,24 @@ class Combined:
     def read(self, path: str) -> bytes:
         storage, own_path = self.homes[path]
         return storage.read(own_path)
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    status = folder.stat()
+    return status.st_dev, status.st_ino
+
+
+def _walk(folder: Path, prefix: str, above: frozenset[tuple[int, int]]) -> Iterator[str]:
+    try:
+        if (identity := _identity(folder)) in above:
+            return
+        children = list(os.scandir(folder))
+    except OSError as error:
+        raise FeatcacheError(f"Cannot list {folder}: {error.strerror}.") from None
+    for child in children:
+        if is_clutter(child.name):
+            continue
+        if os.path.isdir(child) if child.is_symlink() else child.is_dir():
+            yield from _walk(Path(child), f"{prefix}{child.name}/", above | {identity})
+        else:
+            yield prefix + child.name

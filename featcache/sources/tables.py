@@ -1,155 +1,229 @@
-"""Reads CSV files as spreadsheets save them."""
+"""Reads a table of images, for `extract`, for corrected labels and for `predict` alike."""
 
-import csv
-import io
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import cache
 from pathlib import Path
 
-from featcache.errors import FeatcacheError, name_some
-from featcache.limits import MAX_IMAGES, refuse_past
+from featcache.errors import FeatcacheError, UnreadableImageError, name_some
+from featcache.limits import require_among
 from featcache.records import Columns
+from featcache.sources import columns, labels
+from featcache.sources.cells import Grid
+from featcache.sources.files import excluded, sort_files
+from featcache.sources.finder import Finder
+from featcache.sources.grids import read_grid
 from featcache.sources.groups import group_column, may_name_groups
-from featcache.sources.listing import Entry, clean_path, folded, split_named
-from featcache.textfiles import read_text, unguarded
+from featcache.sources.listing import Entry, Listing, clean_path, folded, readable, split_named
+from featcache.sources.masks import masks_among
+from featcache.sources.storage import Tree
+from featcache.sources.wording import is_code
+from featcache.textfiles import read_bytes, unguarded
 
-SEPARATORS = ",;\t|"
-HEADER_WITHIN_ROWS = 50
-ROLES = ("path", "label", "split", "group")
-
-
-class Table:
-    """The rows under the first line that names the column `key`."""
-
-    def __init__(self, path: Path, key: str) -> None:
-        self.path = path
-        self._text = read_text(path)
-        found = [header for mark in SEPARATORS if (header := self._find_header(mark, key))]
-        if not found:
-            raise FeatcacheError(
-                f"{path} has no header with a column {key!r}. The columns are "
-                "path,label[,split,group]; name others with `columns.path` and `columns.label`."
-            )
-        self._separator, self._header_line, self.names = max(found, key=lambda h: len(h[2]))
-
-    def column(self, name: str) -> int | None:
-        matches = [at for at, found in enumerate(self.names) if folded(found) == folded(name)]
-        if len(matches) > 1:
-            raise FeatcacheError(f"{self.path} has two columns named {name!r}. Remove one.")
-        return matches[0] if matches else None
-
-    def required(self, name: str) -> int:
-        if (at := self.column(name)) is None:
-            found = name_some(filter(None, self.names), 12)
-            raise FeatcacheError(f"{self.path} has no column {name!r}; it has {found}.")
-        return at
-
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """(line number, one cell a column) for each row that holds anything."""
-        width = len(self.names)
-        header = [folded(name) for name in self.names]
-        try:
-            for line, cells in self._lines(self._separator, strict=True):
-                if line <= self._header_line or not any(cells):
-                    continue
-                if any(cells[width:]):
-                    raise FeatcacheError(
-                        f"{self.path}, line {line}: more cells than the header has. Put quotes "
-                        f"around a value that holds {self._separator!r}."
-                    )
-                # Tables that were joined end to end repeat their header.
-                if folded(cells[0]) != header[0] or list(map(folded, cells)) != header:
-                    yield line, (cells + [""] * width)[:width]
-        except csv.Error as error:
-            raise FeatcacheError(f"{self.path} is not a valid CSV: {error}.") from None
-
-    def _lines(self, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-        reader = csv.reader(io.StringIO(self._text), delimiter=separator, skipinitialspace=True)
-        for cells in reader:
-            # No name of a file or a class has a line break, but a quote left open swallows rows.
-            if strict and cells and cells[-1].endswith("\n"):
-                raise csv.Error(f"a quote is left open before line {reader.line_num}")
-            yield reader.line_num, [cell.strip() for cell in cells]
-
-    def _find_header(self, separator: str, key: str) -> tuple[str, int, list[str]] | None:
-        try:
-            for line, cells in islice(self._lines(separator, strict=False), HEADER_WITHIN_ROWS):
-                if folded(key) in map(folded, cells):
-                    return separator, line, cells
-        except csv.Error:
-            pass
-        return None
+# Columns of the tables that featcache writes, which hold nothing to read back.
+OWN_COLUMNS = {"guess", "status"}
 
 
 @dataclass(frozen=True)
 class LabelTable:
-    """A table's rows, which of label, split and group it has, and the columns that went unread."""
+    """A table's rows, which of label, split and group it has, and the columns that went unread.
+
+    `set_aside` are the rows with no single label. `wording` is by label, from a column of names.
+    A table `to_fill_in` is one that `suggest` wrote.
+    """
 
     entries: list[Entry]
     present: set[str]
     unused: list[str]
     notes: list[str]
+    set_aside: list[Entry]
+    wording: dict[str, str]
+    to_fill_in: bool
+
+
+def finder_in(tree: Tree, exclude: Sequence[str] = ()) -> Finder:
+    @cache
+    def images() -> list[str]:
+        paths = [path for path in sort_files(tree).images if not excluded(path, exclude)]
+        masks = masks_among(paths)
+        return [path for path in paths if path not in masks]
+
+    def same(one: str, other: str) -> bool:
+        try:
+            return tree.size(one) == tree.size(other) and tree.read(one) == tree.read(other)
+        except UnreadableImageError:
+            return False
+
+    return Finder(images, lambda path: tree.size(path) is not None, same)
+
+
+def load_grid(path: Path, finder: Finder, *keys: str | None) -> Grid:
+    return read_grid(read_bytes(path), path, list(filter(None, keys)), finder)
 
 
 def read_label_table(
-    path: Path, given: Columns = Columns(), *, before: Columns = Columns(), find_groups: bool = True
+    path: Path,
+    given: Columns = Columns(),
+    *,
+    before: Columns = Columns(),
+    find_groups: bool = True,
+    finder: Finder | None = None,
+    classes: Collection[str] = (),
 ) -> LabelTable:
-    """The `given` columns must be there. Those named `before` are used if they are."""
-    table = Table(path, given.path or before.path or "path")
-    lines, rows = [], []
-    for line, cells in table.rows():
-        lines.append(line)
-        rows.append(cells)
-        refuse_past(MAX_IMAGES, len(rows), "rows", path)
+    """The `given` columns must be there. Those named `before` are used if they are.
 
-    def cells_of(columns: list[int]) -> list[str]:
-        parts = ([unguarded(row[at]) for at in columns] for row in rows)
-        return ["+".join(part) if all(part) else "" for part in parts]
+    With a `finder`, the paths become those of the files. `classes` are those that exist already.
+    """
+    finder = finder or Finder()
+    grid = load_grid(path, finder, given.path, before.path)
+    return label_table(grid, given, before, find_groups, finder, classes)
 
-    chosen = {
-        role: _columns(table, role, getattr(given, role), getattr(before, role)) for role in ROLES
-    }
-    notes = []
+
+def listed_paths(grid: Grid, given: Columns, finder: Finder) -> tuple[list[str], list[str]]:
+    """Only the images of a table, whatever is wrong with its labels; and notes."""
+    cells = grid.column(columns.path_column(grid, given.path, None, finder))
+    entries = [Entry(_path(cell)) for cell in cells if cell]
+    entries, notes = finder.resolve(entries, grid.where)
+    return [entry.path for entry in entries], notes
+
+
+def label_table(
+    grid: Grid,
+    given: Columns,
+    before: Columns,
+    find_groups: bool,
+    finder: Finder,
+    classes: Collection[str] = (),
+) -> LabelTable:
+    chosen = {"path": [columns.path_column(grid, given.path, before.path, finder)]}
+    for role in ("label", "split", "group"):
+        chosen[role] = columns.named_columns(
+            grid, role, getattr(given, role), getattr(before, role)
+        )
+    choice = given if given.finding or given.several else before
+    require_among(("drop", "keep"), several=choice.several or "drop")
+    notes: list[str] = []
+
+    def spare() -> list[int]:
+        taken = {at for found in chosen.values() for at in found}
+        names = enumerate(map(folded, grid.names))
+        return [at for at, name in names if name and at not in taken and name not in OWN_COLUMNS]
+
+    def take(role: str, found: list[int]) -> None:
+        if found != chosen[role]:
+            chosen[role] = found
+            which = f"column{'s' * (len(found) > 1)} {name_some(grid.names[at] for at in found)}"
+            notes.append(f"Taking the {which} as the {role}s.")
+
+    take("split", chosen["split"] or columns.column_of_splits(grid, spare()))
+    take("label", _label_columns(grid, chosen["label"], spare(), choice))
+    row_labels = _labels(grid, chosen["label"], choice, classes, notes)
     if find_groups and not chosen["group"]:
-        taken = {at for columns in chosen.values() for at in columns}
-        spare = {folded(name): at for at, name in enumerate(table.names) if at not in taken}
-        candidates = {name: cells_of([at]) for name, at in spare.items() if may_name_groups(name)}
-        if found := group_column(candidates, cells_of(chosen["label"]), path):
-            chosen["group"] = [spare[found]]
-            notes.append(f"Taking the column {table.names[spare[found]]!r} as the groups.")
-    typed = map(Entry, *(cells_of(chosen[role]) for role in ROLES))
-    entries = [_checked(entry, f"{path}, line {n}") for n, entry in zip(lines, typed, strict=True)]
-    used = {at for columns in chosen.values() for at in columns}
+        named = {folded(grid.names[at]): at for at in spare()}
+        candidates = {n: _joined(grid, [at]) for n, at in named.items() if may_name_groups(n)}
+        if found := group_column(candidates, [label or "" for label in row_labels], grid.where):
+            take("group", [named[found]])
+    wording = _wording(grid, chosen["label"], spare(), row_labels)
+
+    cells = (_joined(grid, chosen[role]) for role in ("path", "split", "group"))
+    entries, kept = [], []
+    for line, label, path, split, group in zip(grid.lines, row_labels, *cells, strict=True):
+        if path:
+            entries.append(Entry(_path(path), label or "", _split(split, grid, line), group))
+            kept.append(label is not None)
+        elif label:
+            raise FeatcacheError(f"{grid.where}, line {line}: a label with no path.")
+    entries, path_notes = finder.resolve(entries, grid.where)
+    if dropped := kept.count(False):
+        notes.append(f"Left out {dropped:,} rows that have no single, certain label.")
     return LabelTable(
-        [entry for entry in entries if entry.path],
-        present={role for role, columns in chosen.items() if columns} - {"path"},
-        unused=[name for at, name in enumerate(table.names) if name and at not in used],
-        notes=notes,
+        [entry for entry, keep in zip(entries, kept, strict=True) if keep],
+        present={role for role, found in chosen.items() if found} - {"path"},
+        unused=[grid.names[at] for at in spare()],
+        notes=notes + path_notes,
+        set_aside=[entry for entry, keep in zip(entries, kept, strict=True) if not keep],
+        wording=wording,
+        to_fill_in="guess" in map(folded, grid.names),
     )
 
 
-def _columns(table: Table, role: str, given: str | None, before: str | None) -> list[int]:
-    """Where a role's cells are: in one column, in several for `site+patient`, or in none."""
-    for name in [given] if given else filter(None, [before, role]):
-        joined = role == "group" and name not in table.names
-        parts = name.split("+") if joined else [name]
-        found = [at for part in parts if (at := table.column(part)) is not None]
-        if len(found) == len(parts):
-            return found
-        if given not in (None, role):
-            return list(map(table.required, parts))
-    return []
+def listing_of(table: LabelTable, root: Path) -> Listing:
+    notes = list(table.notes)
+    lacking = [
+        f"`columns.{role}`" for role in ("label", "split", "group") if role not in table.present
+    ]
+    if table.unused and lacking:
+        notes.append(
+            f"Not reading the columns {name_some(table.unused)}. If you need one, name it with "
+            f"{' or '.join(lacking)}."
+        )
+    return Listing(root, table.entries, wording=table.wording, notes=notes, columns=table.present)
 
 
-def _checked(typed: Entry, where: str) -> Entry:
-    if not typed.path:
-        if typed.label:
-            raise FeatcacheError(f"{where}: a label with no path.")
-        return typed
-    split = split_named(typed.split) if typed.split else ""
+def _label_columns(grid: Grid, named: list[int], spare: list[int], choice: Columns) -> list[int]:
+    """One column of labels, or a column of 0 and 1 for each class."""
+    if len(named) > 1 or (named and folded(grid.names[named[0]]) in columns.KNOWN_NAMES):
+        return named
+    if not named and (usual := columns.usual_label_column(grid, spare)):
+        return usual
+    marked = [at for at in sorted([*named, *spare]) if labels.is_class_column(grid.column(at))]
+    if named:
+        # One of several columns that together give each row its one class stands for them all.
+        is_one_of_them = named[0] in marked and not choice.finding
+        rows = labels.findings_in_columns(grid, marked) if is_one_of_them else [()]
+        return marked if all(map(labels.is_single, rows)) else named
+    if len(marked) > 1:
+        return marked
+    # In a list with no header the columns are called by their numbers, and the first may count rows.
+    if len(spare) != 1 or grid.names[spare[0]] not in ("1", "2", "3"):
+        return []
+    counts_rows = grid.names[spare[0]] == "1" and len(set(grid.column(spare[0]))) == len(grid.rows)
+    return [] if counts_rows else spare
+
+
+def _labels(
+    grid: Grid, found: list[int], choice: Columns, classes: Collection[str], notes: list[str]
+) -> list[str | None]:
+    if not found:
+        return [""] * len(grid.rows)
+    is_the_finding = folded(grid.names[found[0]]) == folded(choice.finding or "")
+    if len(found) == 1 and not is_the_finding:
+        cleaned, said = labels.cleaned_labels(list(map(unguarded, grid.column(found[0]))), classes)
+        notes += said
+        rows = labels.findings_in_labels(cleaned, classes)
+        return labels.one_label_each(rows, choice, grid.where)
+    return labels.one_label_each(labels.findings_in_columns(grid, found), choice, grid.where)
+
+
+def _wording(
+    grid: Grid, label: list[int], spare: list[int], row_labels: list[str | None]
+) -> dict[str, str]:
+    """For labels that are codes, from a column beside them that has their names."""
+    found = set(filter(None, row_labels))
+    for at in spare if len(label) == 1 and all(map(is_code, found)) else ():
+        if folded(grid.names[at]) in columns.LABEL_NAMES and columns.go_together(
+            grid, label[0], at
+        ):
+            names = dict(zip(row_labels, grid.column(at), strict=True))
+            return {code: readable(names[code]) for code in found if not is_code(names[code])}
+    return {}
+
+
+def _joined(grid: Grid, found: list[int]) -> list[str]:
+    parts = ([unguarded(row[at]) for at in found] for row in grid.rows)
+    return ["+".join(part) if all(part) else "" for part in parts]
+
+
+def _path(cell: str) -> str:
+    return clean_path(
+        unguarded(cell) if cell.isascii() else labels.INVISIBLE.sub("", unguarded(cell))
+    )
+
+
+def _split(cell: str, grid: Grid, line: int) -> str:
+    split = split_named(labels.visible(cell)) if cell else ""
     if split is None:
-        raise FeatcacheError(f"{where}: the split {typed.split!r} is not train, val or test.")
-    label = unicodedata.normalize("NFC", typed.label)
-    return Entry(clean_path(typed.path), label, split, typed.group)
+        raise FeatcacheError(
+            f"{grid.where}, line {line}: the split {cell!r} is not train, val or test."
+        )
+    return split

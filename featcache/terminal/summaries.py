@@ -101,7 +101,10 @@ def _encoder_rows(encoder: Mapping[str, Any]) -> list[tuple[str, str]]:
         return [("encoder", encoder["name"]), ("features", features)]
     preprocessing = identity["preprocessing"]
     pixels = [f"{preprocessing['resize']} to {' x '.join(map(str, preprocessing['size']))}"]
-    pixels += [f"{rule} {value}" for rule, value in identity["pixels"].items() if value]
+    rules = dict(identity["pixels"])
+    is_old = rules.pop("version") == 1
+    pixels += [f"{rule} {value}" for rule, value in rules.items() if value]
+    pixels += ["as featcache 0.1 read them"] * is_old
     weights = f"{identity['activation']}, weights {identity['weights_sha256'][:12]}"
     return [
         ("encoder", f"{encoder['name']} ({weights})"),

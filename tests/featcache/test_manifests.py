@@ -78,8 +78,9 @@ TEXT_FILES = {
     "chexpert": {
         f"{CHEXPERT}.csv": "Path,Frontal/Lateral,Atelectasis,Cardiomegaly,Consolidation,"
         "Edema,Pleural Effusion\n"
-        f"{CHEXPERT}/patient1/s/v.jpg,Frontal,,0.0,-1.0,1.0,\n{CHEXPERT}/patient2/s/v.jpg,Frontal,,,,,1.0\n"
+        f"{CHEXPERT}/patient1/s/v.jpg,Frontal,,0.0,0.0,1.0,\n{CHEXPERT}/patient2/s/v.jpg,Frontal,,,,,1.0\n"
         f"{CHEXPERT}/patient3/s/two.jpg,Frontal,1.0,,,1.0,\n{CHEXPERT}/patient4/s/side.jpg,Lateral,1.0,,,,\n"
+        f"{CHEXPERT}/patient5/s/unsure.jpg,Frontal,,0.0,-1.0,1.0,\n"
     },
     "fgvc-aircraft": {
         f"images_variant_{s}.txt": f"{line}\n"
@@ -170,6 +171,25 @@ def test_a_manifest_reads_coops_layout(name, tmp_path):
         tmp_path,
         {f"{prefix}a/1.jpg": ("River", "train"), f"{prefix}b/2.jpg": ("Forest", "test")},
     )
+
+
+def test_kaggles_copies_are_read(tmp_path):
+    inner = {p.removeprefix("CheXpert-v1.0-small/"): m for p, m in TREES["chexpert"].items()}
+    touch_images(tmp_path / "chexpert", inner)
+    (tmp_path / "chexpert/train.csv").write_text(TEXT_FILES["chexpert"][f"{CHEXPERT}.csv"])
+    assert_lists("chexpert", tmp_path / "chexpert", inner)
+
+    shenzhen = {p.replace("CXR_png", "images/images"): m for p, m in TREES["shenzhen-tb"].items()}
+    assert_lists("shenzhen-tb", touch_images(tmp_path / "shenzhen", shenzhen), shenzhen)
+
+    cars = {
+        "cars_train/cars_train/1.jpg": ("a", "train"),
+        "cars_test/cars_test/1.jpg": ("b", "test"),
+    }
+    split = {"train": [["cars_train/1.jpg", 0, "a"]], "test": [["cars_test/1.jpg", 1, "b"]]}
+    touch_images(tmp_path / "cars", cars)
+    (tmp_path / "cars/split_zhou_StanfordCars.json").write_text(json.dumps(split))
+    assert_lists("stanford-cars", tmp_path / "cars", cars)
 
 
 def test_imagenets_wording_follows_the_wordnet_id(tmp_path):

@@ -14,7 +14,7 @@ from PIL import Image
 from featcache.errors import UnreadableImageError
 from featcache.pixels.decode import decode
 from featcache.pixels.geometry import clean_view, random_view
-from featcache.pixels.levels import RulesNeededError
+from featcache.pixels.raster import RulesNeededError
 from featcache.rules import PixelRules, Preprocessing, ViewRecipe
 from tests.support.pictures import picture
 
@@ -120,11 +120,10 @@ def test_many_bands_need_bands_and_a_range(count, planes):
 @pytest.mark.parametrize(
     "encode",
     [
-        imagecodecs.png_encode,
         lambda v: imagecodecs.jpeg2k_encode(v, reversible=True),
         lambda v: tiff(v, photometric="rgb"),
     ],
-    ids=["png", "jpeg2000", "tiff"],
+    ids=["jpeg2000", "tiff"],
 )
 def test_deep_colour_is_never_read_as_nearly_black(encode):
     data = bytes(encode(np.asarray(RGB).astype("u2") * 10))

@@ -160,8 +160,8 @@ def test_other_column_names_are_given_by_option(tmp_path):
 @pytest.mark.parametrize(
     ("text", "says"),
     [
-        ("file,label\na.png,x\n", "no header with a column 'path'"),
-        ("path,finding\na.png,x\n", "`columns.label`"),
+        ("scan,label\na,x\n", "no header with a column 'path'"),
+        ("path,verdict\na.png,x\n", "`columns.label`"),
         ("path,label,label\na.png,x,y\n", "two columns"),
         ("path,label\na,b.png,x\n", "line 2: more cells"),
         ('path,label\na.png,"x\nb.png,y\n', "quote is left open"),

@@ -98,6 +98,7 @@ def test_train_per_class_never_empties_a_class_silently(own_images, vit, tmp_pat
 
 
 def test_classes_may_come_before_any_label(clinic, vit, tmp_path):
+    (clinic / "t.csv").unlink()
     output = featcache.extract(clinic, tmp_path / "c.h5", model=vit, classes=["red", "blue"]).output
     featcache.extract(clinic, output)
     assert adapters.fit(output, method="zero-shot").predict(output).probabilities.shape == (24, 2)
