@@ -1,1 +1,1 @@
-"""Folders, tables, split files and manifests, each read into one listing of files."""
+"""Folders, containers, tables, split files and manifests, each read into one listing of files."""

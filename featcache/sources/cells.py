@@ -69,7 +69,7 @@ def sheets_of(data: bytes, where: object) -> dict[str, list[list[str]]]:
     """The rows of each visible sheet. A merged cell's value is in every cell that it covers."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-    sheets = {}
+    sheets, tells_merges = {}, not str(where).lower().endswith(".ods")
     try:
         if zipfile.is_zipfile(io.BytesIO(data)):
             unpacked = sum(m.file_size for m in zipfile.ZipFile(io.BytesIO(data)).infolist())
@@ -78,7 +78,7 @@ def sheets_of(data: bytes, where: object) -> dict[str, list[list[str]]]:
         for about in workbook.sheets_metadata:
             if about.visible != SheetVisibleEnum.Visible:
                 continue
-            sheet = workbook.get_sheet_by_name(about.name)
+            sheet = workbook.get_sheet_by_name(about.name, load_merged_cells=tells_merges)
             rows = [list(map(text_of, row)) for row in sheet.to_python(skip_empty_area=False)]
             for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
                 for row in rows[top + 1 : bottom + 1]:

@@ -58,6 +58,8 @@ def named_columns(grid: Grid, role: str, given: str | None, before: str | None) 
 def path_column(grid: Grid, given: str | None, before: str | None, finder: Finder) -> int:
     if named := named_columns(grid, "path", given, before):
         return named[0]
+    if not grid.rows:
+        raise FeatcacheError(f"{grid.where} has no rows.")
     if grid.path_column is not None:
         return grid.path_column
     rows = spread(grid.rows, ROWS_TRIED)

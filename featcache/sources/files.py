@@ -22,7 +22,7 @@ from featcache.sources.formats import (
 from featcache.sources.storage import Folder, Tree
 
 REPORT_FIGURE = re.compile(r"(^|/)featcache-\d+-[^/]*\.png$", re.IGNORECASE)
-PAPERWORK = re.compile(r"(^|/)(readme|licen[cs]e|copying|makefile)[^/]*$|\.h5(\.parts/.*)?$", re.I)
+PAPERWORK = re.compile(r"(^|/)(readme|licen[cs]e|copying|makefile)[^/]*$|\.parts/", re.I)
 
 
 class Files(NamedTuple):

@@ -1,6 +1,7 @@
 """Matches the paths and ids in a table to the files that there are."""
 
 import posixpath
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -79,7 +80,7 @@ class Finder:
         exact, deeper = [], []
         for path in self._by_stem.get(_key(typed), ()):
             *own_folders, own_name = _plain(path).split("/")
-            may_be_short = not name.startswith("0") or name in ("0", stem_of(own_name))
+            may_be_short = not re.match(r"0\d", name) or name == stem_of(own_name)
             if own_name == name or (may_be_short and not has_image_suffix(name)):
                 if own_folders == folders:
                     exact.append(path)

@@ -19,9 +19,10 @@ JOINERS = " \u200c\u200d"
 GAP = re.compile(r"#[A-Z/0]+[!?]?|(?i:n/a|<na>)|nan|NaN|NULL|null")
 GAPS_AMONG_NUMBERS = {"NA", "?", "-", "."}
 WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
+WITH_EXPONENT = re.compile(r"-?\d\.\d+[eE][+-]\d\d")
 LIST = re.compile(r"\[(.*)\]")
 MARKS = {"1": "yes", "true": "yes", "yes": "yes", "x": "yes", "-1": "unsure", "": "blank"}
-MARKS |= dict.fromkeys(("0", "false", "no"), "no")
+MARKS |= dict.fromkeys(("0", "false", "no", "-"), "no")
 NO_CLASS = "none"
 
 # A row's labels. None if it is not labelled at all; UNSURE stands before one that is in doubt.
@@ -38,7 +39,9 @@ def visible(text: str) -> str:
 
 
 def whole(label: str) -> str:
-    """`1` for `1.0`. Anything else stays, so `01` and `1.10` do."""
+    """`1` for `1.0`, and for NumPy's `1.000e+00`. Anything else stays, so `01` and `1.10` do."""
+    if WITH_EXPONENT.fullmatch(label):
+        label = str(float(label))
     match = WHOLE_NUMBER.fullmatch(label)
     return match[1] if match else label
 
@@ -69,9 +72,13 @@ def cleaned_labels(cells: Sequence[str], classes: Collection[str]) -> tuple[list
     return [chosen.get(typed[cell], "") for cell in cells], notes
 
 
-def is_class_column(cells: Sequence[str]) -> bool:
-    """Whether it holds only marks, such as 0 and 1."""
-    return any(cells) and all(map(_mark, set(cells)))
+def is_class_column(cells: Sequence[str], slips: float = 0) -> bool:
+    """Whether it holds marks, such as 0 and 1. That share of them may be text, but no other number."""
+    counts = Counter(filter(None, cells))
+    odd = [cell for cell in counts if not _mark(cell)]
+    is_marked = any(_mark(cell) in ("yes", "no") for cell in counts)
+    few_slips = sum(counts[cell] for cell in odd) <= slips * counts.total()
+    return is_marked and few_slips and not any(map(PLAIN_NUMBER.fullmatch, odd))
 
 
 def findings_in_columns(grid: Grid, columns: Sequence[int]) -> list[Findings]:
@@ -94,6 +101,8 @@ def findings_in_columns(grid: Grid, columns: Sequence[int]) -> list[Findings]:
 
 
 def _mark(cell: str) -> str | None:
+    if GAP.fullmatch(cell) or cell in GAPS_AMONG_NUMBERS - {"-"}:
+        return "unsure"
     return MARKS.get(whole(visible(cell)).casefold())
 
 
@@ -179,7 +188,7 @@ def _choice_needed(
     if none := odd.count(()):
         faults.append(f"{none:,} have none of the classes")
     if unsure := len(odd) - len(several) - none:
-        faults.append(f"{unsure:,} have an uncertain label (-1)")
+        faults.append(f"{unsure:,} have an uncertain label (-1, or a gap)")
     counts = _counts(rows)
     example = max(counts, key=_counts(several).__getitem__, default="NAME")
     return FeatcacheError(

@@ -73,7 +73,7 @@ class LinesLayout(_ListedLayout):
 
 
 class TableLayout(_ListedLayout):
-    """CSV files with a label column, or with a 0/1 column a class of which exactly one is 1."""
+    """Tables with a label column, or with a 0/1 column a class of which exactly one is 1."""
 
     kind: Literal["table"]
     path_column: str = "path"

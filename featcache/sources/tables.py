@@ -166,7 +166,9 @@ def _label_columns(grid: Grid, named: list[int], spare: list[int], choice: Colum
         return named
     if not named and (usual := columns.usual_label_column(grid, spare)):
         return usual
-    marked = [at for at in sorted([*named, *spare]) if labels.is_class_column(grid.column(at))]
+    # A slip in one cell must be reported, and not silently cost a class.
+    slips = 0 if named else 0.2
+    marked = sorted(at for at in named + spare if labels.is_class_column(grid.column(at), slips))
     if named:
         # One of several columns that together give each row its one class stands for them all.
         is_one_of_them = named[0] in marked and not choice.finding

@@ -47,6 +47,7 @@ def column(folder, header, cells, **columns):
         "# a comment\nimages/a 1.png cat\nimages/b.png dog\nimages/deep/007.png cat",
         "cat\ta 1.png\ndog\tb.png\ncat\t007.png",
         "image,cat,dog\na 1,1.0,0.0\nb,0.0,1.0\n007,1.0,0.0",
+        "image,cat,dog\na 1,1.000e+00,0\nb,0.000e+00,1\n7.0,TRUE,FALSE",
         "image,cat,dog\na 1,x,\nb,,x\n007,x,",
         'path,label,note\na 1.png,cat,\nb.png,dog,"two\nlines, really"\n007.png,cat,"ends\n"\n',
         "path,label\n" + "\n".join(f"/srv/lab/{p},{label}" for p, label in EXPECTED.items()),
@@ -115,6 +116,7 @@ def test_an_id_that_two_files_share_is_settled_by_the_row_or_refused(tmp_path):
         ("path,label\na.png,x|y\nb.png,y", "of 2 rows, 1 have several labels"),
         ("path,label\na.png,x; y\nb.png,y", "1 have several labels"),
         ("path,tags\na.png,x y\nb.png,y\nc.png,x", "1 have several labels"),
+        ("path,x,y\n" + "a.png,1,0\n" * 5 + "b.png,0,1?", "the class column 'y' holds '1[?]'"),
         ("path,x,y\na.png,1,1\nb.png,0,0\nc.png,-1,0", "1 have none .* 1 have an uncertain"),
     ],
 )
