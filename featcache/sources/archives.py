@@ -132,7 +132,7 @@ class Tar:
 
     def _bytes_at(self, offset: int, count: int) -> bytes:
         try:
-            with open(self.root, "rb", buffering=0 if count < 2**30 else -1) as file:
+            with open(self.root, "rb") as file:
                 file.seek(offset)
                 return file.read(count)
         except OSError as error:

@@ -96,6 +96,8 @@ def _list_shelf(
             grid = container.grid()
         grids[name] = grid.with_paths([f"{name}/{path}" for path in grid.column(0)])
     grid = beside.joined_grid(grids, outer.root)
+    if names_levels(options.columns) and options.columns.label not in grid.names:
+        given = Columns()  # they were levels of the archives' folders, and have been applied
     listing = _list_grid(grid, shelf, outer.root, options, given)
     listing.notes += notes[:5]
     tables = [name for name in outer.documents if name.endswith((".csv", ".xlsx", ".jsonl"))]

@@ -86,10 +86,12 @@ def folder_groups(
     for folder, chain in chains.items():
         inside[below_class[folder][0]].add("/".join(chain))
     if unclear := next((sorted(names) for names in inside.values() if len(names) > 1), None):
+        folder = next(folder for folder, chain in chains.items() if "/".join(chain) == unclear[0])
+        level = folder.split("/").index(chains[folder][0]) + 1
         raise FeatcacheError(
             f"{where}: a class holds the folders {name_some(unclear, 3)}. If each is a patient or a "
             "scene, whose images must stay on one side of a split, pass `groups=folders`. If not, "
-            "pass `groups=none`. If they are the classes, give their level with `columns.label`."
+            f"pass `groups=none`. If they are the classes, pass `columns.label={level}`."
         )
     return {}
 

@@ -152,14 +152,15 @@ def _level_of(top: str, chains: Chains) -> int:
 
 
 def _check_classes(chains: Chains, root: Path) -> None:
-    """Stop where the top folders look like patients or batches, with the classes inside them."""
+    """Stop where the top folders may be patients, sites or batches, with the classes inside them."""
     tops, below = _tops(chains), _tops(_one_level_down(chains))
     pairs = {tuple(chain[:2]) for chain in chains.values() if len(chain) > 1}
     if len(below) < 2 or len(pairs) == len(below) or any(map(split_named, below)):
         return
     are_ids = all(NAMED_UNIT.fullmatch(top) or BATCH.fullmatch(top) for top in tops)
     are_many_numbers = all(map(str.isdecimal, tops)) and len(tops) > len(below)
-    if are_ids or (are_many_numbers and not any(map(NAMED_UNIT.fullmatch, below))):
+    are_grades = len(pairs) == len(tops) * len(below) and "0" in below and max(map(len, below)) == 1
+    if are_ids or are_grades or (are_many_numbers and not any(map(NAMED_UNIT.fullmatch, below))):
         level = _level_of(min(tops), chains)
         raise FeatcacheError(
             f"{root}: cannot tell whether the classes are {name_some(sorted(tops), 3)} or the folders "

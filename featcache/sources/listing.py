@@ -18,7 +18,11 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-OTHER_SPLIT_WORDS = {"trainval": "train", "eval": "val", "evaluation": "val", "holdout": "test"}
+OTHER_SPLIT_WORDS = {
+    **dict.fromkeys(("trn", "trainval"), "train"),
+    **dict.fromkeys(("eval", "evaluation"), "val"),
+    **dict.fromkeys(("tst", "holdout"), "test"),
+}
 
 
 class Entry(NamedTuple):

@@ -43,7 +43,9 @@ def test_splits_and_classes_are_told_apart(tmp_path, expected):
     assert meanings(tmp_path, expected) == expected
 
 
-@pytest.mark.parametrize("tops", [("patient1", "patient2"), ("8863", "8864", "8865")])
+@pytest.mark.parametrize(
+    "tops", [("patient1", "patient2"), ("8863", "8864", "8865"), ("Oslo", "Rome")]
+)
 def test_classes_inside_patients_are_asked_about_and_chosen_by_level(tmp_path, tops):
     expected = {f"{top}/{label}/x.png": f"{label}  {top}" for top in tops for label in "01"}
     with pytest.raises(
