@@ -115,6 +115,11 @@ class Identity(Record):
     def digest(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
+    @property
+    def unversioned(self) -> "Identity":
+        """For comparing, once `with_shared_pixel_version` has found that the versions agree."""
+        return self.model_copy(update={"pixels": self.pixels.model_copy(update={"version": 1})})
+
     def differences(self, other: "Identity", *, any_pixel_version: bool = False) -> str:
         ours, theirs = self._flat(), other._flat()
         if any_pixel_version:
@@ -199,6 +204,20 @@ def require_same_encoders(
             raise FeatcacheError(
                 f"{whose} have different encoders: {differences}. {advice}".strip()
             )
+
+
+def with_shared_pixel_version(info: EncoderInfo, joined: Sequence[EncoderInfo]) -> EncoderInfo:
+    """`info` for a cache that holds the rows of all the `joined` encoders."""
+    bound = {each.identity.pixels.version for each in joined if not each.any_pixel_version}
+    if len(bound) > 1:
+        raise FeatcacheError(
+            f"The caches differ in the {PIXEL_VERSION}, and not all their images are ordinary 8-bit "
+            "pictures. Extract the older one again with `overwrite`."
+        )
+    version = max(bound or {each.identity.pixels.version for each in joined})
+    pixels = info.identity.pixels.model_copy(update={"version": version})
+    identity = info.identity.model_copy(update={"pixels": pixels})
+    return info.model_copy(update={"identity": identity, "any_pixel_version": not bound})
 
 
 class ViewInfo(Record):

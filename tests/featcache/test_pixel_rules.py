@@ -18,6 +18,7 @@ from featcache import FeatcacheError
 from featcache.encoder.runner import TowerRunner
 from featcache.errors import UnreadableImageError
 from featcache.pixels.decode import decode_and_judge
+from featcache.records import with_shared_pixel_version
 from featcache.rules import PixelRules
 from tests.support.dicoms import RAMP, STORED, dataset_of, written
 from tests.support.pictures import colour_folders, picture
@@ -52,6 +53,11 @@ def table(entries, first=0, bits=16):
     item.add_new("LUTDescriptor", "US", [len(entries), first, bits])
     item.add_new("LUTData", "OW", np.array(entries, "<u2").tobytes())
     return [item]
+
+
+def encoders(path):
+    with featcache.Cache(path) as cache:
+        return cache.header.encoders
 
 
 def folder_of(folder, files):
@@ -253,12 +259,17 @@ def test_old_and_new_files_go_together_while_their_pictures_are_ordinary(tmp_pat
     assert len(adapters.predict(old_model, new).labels) == 15
     assert len(adapters.fit(new).predict(OLD / "cache.h5").labels) == 15
 
+    (old_info,), (new_info,) = encoders(OLD / "cache.h5"), encoders(new)
+    assert with_shared_pixel_version(new_info, [new_info, old_info]).identity == old_info.identity
+
     inverse = written(dataset_of(PresentationLUTShape="INVERSE"))
     (colours / "test/red/scan.dcm").write_bytes(inverse)
     featcache.extract(colours, new, shard="0/1")
     featcache.extract(colours, new)
     with pytest.raises(FeatcacheError, match="version of the pixel rules 1 against 2"):
         adapters.predict(old_model, new)
+    with pytest.raises(FeatcacheError, match="differ in the version of the pixel rules"):
+        with_shared_pixel_version(old_info, [old_info, *encoders(new)])
 
     # An old model, and an old cache that is updated, still ignore that shape.
     plain = folder_of(tmp_path / "plain", {"scan.dcm": written(dataset_of())})
