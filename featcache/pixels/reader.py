@@ -10,7 +10,7 @@ from PIL import Image
 
 from featcache.catalogue.catalogue import FileFacts
 from featcache.errors import UnreadableImageError
-from featcache.pixels.decode import decode_and_judge
+from featcache.pixels.decode import decode_and_judge as decode
 from featcache.pixels.dicom import patient_code
 from featcache.pixels.fingerprint import fingerprint
 from featcache.pixels.geometry import clean_view, random_view
@@ -83,7 +83,7 @@ class Reader:
         if not request.decode or (facts.fingerprint and not views):
             return Reading(path, facts, {})
 
-        picture, ordinary, remark, _ = decode_and_judge(data, self.rules)
+        picture, ordinary, remark, _ = decode(data, self.rules)
         inputs = {view: self._inputs(picture, sha256, view) for view in views}
         facts = facts._replace(fingerprint=facts.fingerprint or fingerprint(picture))
         return Reading(path, facts, inputs, ordinary=ordinary, remark=remark)
