@@ -8,6 +8,7 @@ import torch
 from benchmarks import (
     adaptation,
     assembly,
+    containers,
     extraction,
     feeding,
     imagenet_size,
@@ -21,6 +22,7 @@ from featcache.devices import pick_device
 PARTS = {
     "extraction": extraction.run,
     "feeding": feeding.run,
+    "containers": containers.run,
     "twins": twins.run,
     "adaptation": adaptation.run,
     "labelling": labelling.run,

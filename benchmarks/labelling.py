@@ -46,7 +46,8 @@ def run(bench: Bench) -> None:
             peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]
             server.kill()
         print(
-            f"{size:,} images: ready after {ready:.0f} s; saving and the next grid, {spread(waits, '.2f')} s; "
+            f"{size:,} images: ready after {ready:.0f} s; "
+            f"saving and the next grid, {spread(waits, '.2f')} s; "
             f"the estimate at {24 * GRIDS} labels, {estimating:.1f} s; {int(peak) / 1e6:.1f} GB",
             flush=True,
         )

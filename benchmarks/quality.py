@@ -20,6 +20,7 @@ from adapters.episodes.partition import Partition
 from adapters.fitted.decisions import OwnScores, log_odds
 from adapters.methods.registry import choose
 from adapters.study.runner import Job, run_jobs
+from adapters.study.tables import difference_tables
 from adapters.study.target import Target
 
 CPU = torch.device("cpu")
@@ -95,9 +96,14 @@ def suggest(cache, seeds):
             eligible = 0.9 * len(kept) / (1 if images.test_split else 2)
             shots = [k for k in (2, 4, 8, 16) if k * len(cache.classes) < eligible]
             options = {"shots": shots, "seeds": seeds, "labels": table if rows else None}
-            runs = adapters.adapt(cache, pick="suggested", **options).to_frame()
-        means = 100 * runs.pivot_table("balanced_accuracy", "pick", "shots")
-        print(kind, means.round(1).to_string(), sep="\n", flush=True)
+            study = adapters.adapt(cache, pick="suggested", **options)
+        print(
+            kind,
+            study,
+            *(table.as_text() for table in difference_tables(study)),
+            sep="\n",
+            flush=True,
+        )
 
 
 def promises(cache, seeds):

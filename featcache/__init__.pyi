@@ -39,9 +39,9 @@ from .reporting import progress as progress
 from .sharing.corrections import Corrected as Corrected
 from .sharing.corrections import corrected_images as corrected_images
 from .sharing.corrections import likely_slip_for as likely_slip_for
+from .sharing.corrections import paths_in as paths_in
 from .sharing.groups import shared_images as shared_images
 from .sharing.pictures import Pictures as Pictures
-from .sharing.pictures import paths_in as paths_in
 from .sharing.trace import Trace as Trace
 from .sources.listing import natural_order as natural_order
 from .sources.manifests import is_public as is_public

@@ -132,6 +132,8 @@ def test_the_stated_limits_are_the_real_ones():
     real = {
         "pixels in an image, read from its header": f"{limits.MAX_PIXELS:,}",
         "an image file": f"{limits.MAX_IMAGE_BYTES / 2**30:g} GiB",
+        "a table, or another text file": f"{limits.MAX_TABLE_BYTES / 2**30:g} GiB",
+        "parts of a TOML key": f"{limits.MAX_KEY_PARTS:,}",
         "images": f"{limits.MAX_IMAGES:,}",
         "classes": f"{limits.MAX_CLASSES:,}",
         "characters in a path, label or group": f"{limits.MAX_NAME_CHARACTERS:,}",

@@ -62,12 +62,18 @@ def _hashes(folder):
 
 def test_a_study_is_kept_whole_and_added_to(tmp_path):
     folder = shutil.copytree(STORED / "results", tmp_path / "results")
-    study = adapters.adapt(CACHE, method="tcla,gda", shots=[1, 2], seeds=2, output=folder)
+    study = adapters.adapt(CACHE, method="zero-shot,gda", shots=[1, 2], seeds=2, output=folder)
     before = read_csv(STORED / "results/results.csv")
-    assert read_csv(folder / "results.csv")[:12] == before and len(study.runs) == 12 + 4
+    kept = [{name: row[name] for name in before[0]} for row in read_csv(folder / "results.csv")]
+    assert kept[:12] == before and len(study.runs) == 12 + 4
     assert "layer-ridge" in study.report.read_text()
-    with pytest.raises(FeatcacheError, match="other settings"):
-        adapters.adapt(CACHE, method="tcla", settings={"tcla": {"beta": 1}}, output=folder)
+    with pytest.raises(FeatcacheError, match="tcla from before its code changed"):
+        adapters.adapt(CACHE, method="tcla", output=folder)
+
+
+def test_a_study_is_reported_with_no_cache(tmp_path):
+    study = adapters.load_study(STORED / "results", tmp_path)
+    assert len(study.runs) == 12 and "layer-ridge" in study.report.read_text()
 
 
 def test_todays_draws_and_scores_are_that_studys():

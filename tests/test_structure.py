@@ -41,7 +41,7 @@ def test_each_folder_imports_only_those_before_it():
         for place in [path.relative_to(ROOT).parts]
         for imported in imports(path)
         if (imported[0] == place[0] and len(imported) > 1 and rank(*imported) > rank(*place))
-        or imported[0] == "cli"
+        or imported[0] in ("cli", "commands")
         or (imported[0], place[0]) == ("adapters", "featcache")
     ]
     assert not backwards
@@ -77,7 +77,7 @@ def test_only_the_command_line_names_flags():
     assert not [
         text for path in library for text in naming_a_flag(path) if "featcache --help" not in text
     ]
-    assert naming_a_flag(ROOT / "cli.py")
+    assert naming_a_flag(ROOT / "commands/cache.py")
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,7 @@ class Model:
         coverage: float | None = None,
         prevalence: Mapping[str, float] | None = None,
         root: AnyPath | None = None,
+        columns: featcache.Columns = featcache.Columns(),
         model: str | Sequence[str] | None = None,
         device: str | None = None,
         precision: str | None = None,
@@ -107,6 +108,7 @@ class Model:
                 share of each class's images.
             prevalence: How common classes are among these images, such as `{"malignant": 0.05}`.
             root: The folder that a table's paths start from.
+            columns: The name of that table's column of paths.
             model: Where the encoder is, if not where the model says. A list, if it has several.
             device, precision: For the encoder, as in `extract`.
         """
@@ -123,7 +125,7 @@ class Model:
                 with Cache(inputs[0]) as cache:
                     predictions = self._predict_cache(cache, copies)
             else:
-                queries = featcache.QueryImages(inputs, root)
+                queries = featcache.QueryImages(inputs, root, columns)
                 predictions = self._predict_images(queries, self._loaded(copies, device, precision))
         for path, reason in predictions.skipped[:20]:
             log.warning(f"No prediction for {path}: {reason}")
@@ -307,6 +309,7 @@ def predict(
     coverage: float | None = None,
     prevalence: Mapping[str, float] | None = None,
     root: AnyPath | None = None,
+    columns: featcache.Columns = featcache.Columns(),
     model: str | Sequence[str] | None = None,
     method: MethodArgument | None = None,
     device: str | None = None,
@@ -316,7 +319,7 @@ def predict(
 
     Args:
         fitted: A model, or its file.
-        images, coverage, prevalence, root, model, device, precision: As for `Model.predict`.
+        images, coverage, prevalence, root, columns, model, device, precision: As for `Model.predict`.
         output: A CSV to write.
         method: As for `load`.
     """
@@ -329,6 +332,7 @@ def predict(
         coverage=coverage,
         prevalence=prevalence,
         root=root,
+        columns=columns,
         model=model,
         device=device,
         precision=precision,

@@ -26,11 +26,13 @@ class _Before(NamedTuple):
 
 
 class Ledger:
-    """Attributes:
-    classes: They are only ever added to, so that a class keeps its number and its key.
-    labels: [the cache's rows], each a class's number or -1.
-    set_aside: [the cache's rows], true where the user could not tell.
-    checked: The rows whose label was looked at again, and kept.
+    """What has been answered for each of a cache's rows.
+
+    Attributes:
+        classes: They are only ever added to, so that a class keeps its number and its key.
+        labels: [rows], each a class's number or -1.
+        set_aside: [rows], true where the user could not tell.
+        checked: The rows whose label was looked at again.
     """
 
     def __init__(self, cache: Cache, tables: list[Path], columns: featcache.Columns) -> None:

@@ -3,19 +3,27 @@
 import difflib
 import logging
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from featcache.catalogue.table import UNLABELLED, ImageTable
 from featcache.errors import FeatcacheError, name_some
 from featcache.limits import MAX_CLASSES, refuse_past
 from featcache.records import ClassName, Columns
 from featcache.sources.finder import Finder
-from featcache.sources.listing import Entry, folded, is_absolute, natural_order, readable
+from featcache.sources.listing import (
+    Entry,
+    clean_path,
+    folded,
+    is_absolute,
+    natural_order,
+    readable,
+)
 from featcache.sources.source import check_splits
 from featcache.sources.tables import read_label_table
 from featcache.store.cache import Cache
@@ -46,6 +54,14 @@ def corrected_images(
     return Corrected(images, [*cache.header.dataset.classes, *added])
 
 
+def paths_in(cache: Cache, typed: Sequence[str]) -> list[str]:
+    """What the cache calls each of the paths in a table. One that it lacks stays as it is."""
+    entries = [Entry(clean_path(path)) for path in typed if path]
+    found = iter(_finder(cache).resolve(entries, cache.path)[0] if entries else ())
+    known = set(cache.images.path)
+    return [path and _stored_as(next(found).path, known) for path in typed]
+
+
 def likely_slip_for(label: str, classes: Sequence[str]) -> str | None:
     """The class that a new label is probably a mistyping of. `stage II` is none of `stage I`."""
 
@@ -57,7 +73,9 @@ def likely_slip_for(label: str, classes: Sequence[str]) -> str | None:
         ours, theirs = folded(label), folded(known)
         blocks = difflib.SequenceMatcher(None, ours, theirs).get_matching_blocks()
         unmatched = max(len(ours), len(theirs)) - sum(block.size for block in blocks)
-        return ours[:1] == theirs[:1] and unmatched <= (len(ours) >= SHORTEST_SLIP)
+        return ours[:1] == theirs[:1] and unmatched <= (
+            max(len(ours), len(theirs)) >= SHORTEST_SLIP
+        )
 
     same_number = (known for known in classes if numbering(known) == numbering(label))
     return next(filter(is_one_edit_from, same_number), None)
@@ -67,9 +85,7 @@ def _corrected(
     images: ImageTable, labels: list[str], cache: Cache, path: Path, names: Columns
 ) -> ImageTable:
     """Images and columns that the file leaves out stay as they are. New classes join `labels`."""
-    known = [*cache.images.path, *(file.path for file in cache.skipped)]
-    in_cache = set(known)
-    finder = Finder(lambda: known, in_cache.__contains__)
+    finder = _finder(cache)
     table = read_label_table(path, names, finder=finder, classes=labels)
     if not table.present:
         raise FeatcacheError(
@@ -81,18 +97,35 @@ def _corrected(
         log.warning(f"{path}: {note}")
     columns = {role: getattr(images, role).copy() for role in table.present}
     numbers = _label_numbers({entry.label for entry in table.entries}, labels, path)
-    entries = [*table.entries, *(entry for entry in table.set_aside if entry.path in in_cache)]
+    entries = [*table.entries, *(entry for entry in table.set_aside if finder.holds(entry.path))]
     for rows, entry in _matched(entries, cache, path):
         for role, column in columns.items():
-            if role != "label":
-                column[rows] = getattr(entry, role)
-            elif entry.label or not table.to_fill_in:
+            if role == "label" and (entry.label or not table.to_fill_in):
                 column[rows] = numbers[entry.label]
+            elif role != "label" and getattr(entry, role):  # a gap must not part a patient's images
+                column[rows] = getattr(entry, role)
     changed = {role: int((new != getattr(images, role)).sum()) for role, new in columns.items()}
     log.info(
         f"{path} changes " + ", ".join(f"{changed[role]} {role}s" for role in sorted(changed)) + "."
     )
-    return replace(images, **columns)
+    corrected = replace(images, **columns)
+    # An image that lay beside the splits is labelled in order to be trained on.
+    joining = corrected.labelled & ~images.labelled & (corrected.split == "")
+    if any(corrected.split[corrected.labelled]):
+        corrected = replace(corrected, split=np.where(joining, "train", corrected.split))
+    return corrected
+
+
+def _finder(cache: Cache) -> Finder:
+    known = [*cache.images.path, *(file.path for file in cache.skipped)]
+    return Finder(lambda: known, set(known).__contains__)
+
+
+def _stored_as(path: str, known: Container[str]) -> str:
+    """The cache's paths are relative to a root that it does not record."""
+    names = path.split("/")
+    endings = ("/".join(names[at:]) for at in range(len(names) if is_absolute(path) else 1))
+    return next((ending for ending in endings if ending in known), path)
 
 
 def _label_numbers(found: set[str], labels: list[str], path: Path) -> dict[str, int]:
@@ -119,20 +152,17 @@ def _label_numbers(found: set[str], labels: list[str], path: Path) -> dict[str, 
 def _matched(entries: list[Entry], cache: Cache, path: Path) -> list[tuple[list[int], Entry]]:
     rows_by_path = defaultdict(list)
     for row, stored in enumerate(cache.images.path):
-        rows_by_path[unicodedata.normalize("NFC", stored)].append(row)
+        rows_by_path[stored].append(row)
     skipped = {file.path for file in cache.skipped}
     matched: dict[str, Entry] = {}
     unknown = []
     for entry in entries:
-        names = unicodedata.normalize("NFC", entry.path).split("/")
-        # The cache's paths are relative to a root that it does not record.
-        starts = range(len(names) if is_absolute(entry.path) else 1)
-        stored = next((p for at in starts if (p := "/".join(names[at:])) in rows_by_path), None)
-        if stored is None:
+        stored = _stored_as(entry.path, rows_by_path)
+        if stored not in rows_by_path:
             unknown += [entry.path] * (entry.path not in skipped)
         elif matched.setdefault(stored, entry)[1:] != entry[1:]:
             raise FeatcacheError(f"{path} lists {entry.path} twice, with different values.")
-    if not matched or (unknown and cache.header.dataset.train_per_class is None):
+    if unknown and (not matched or cache.header.dataset.train_per_class is None):
         raise FeatcacheError(
             f"{path}: {cache.path} holds no image {name_some(unknown, 3)}. Its paths look like "
             f"{cache.images.path[0]!r}."

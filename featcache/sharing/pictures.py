@@ -9,21 +9,19 @@ from PIL import Image
 from featcache import home
 from featcache.errors import FeatcacheError, UnreadableImageError
 from featcache.pixels.decode import decode
-from featcache.sources.storage import Folder as open_storage
+from featcache.sources.containers import open_storage
 from featcache.store.cache import Cache
 
 IMAGES_TRIED = 8
 
 
-def paths_in(cache: Cache, typed: list[str]) -> list[str]:
-    return typed
-
-
 class Pictures:
-    """Args:
-    cache: An open cache.
-    root: The folder or archive that was extracted. By default where it was then, on this
-        computer; or else the cache's own folder.
+    """Finds them, or says how to.
+
+    Args:
+        cache: An open cache.
+        root: The folder or archive that was extracted. By default where it was then, on this
+            computer; or else the cache's own folder.
     """
 
     def __init__(self, cache: Cache, root: str | os.PathLike[str] | None = None) -> None:

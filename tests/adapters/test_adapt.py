@@ -177,7 +177,7 @@ def test_corrections_change_labels_splits_and_classes(cache, tmp_path):
         ("path,label\ntrain/red/trainred0.png,grean", "Did you mean 'green'"),
         ("path,label\ntrain/red/trainred0.png,red\ntrain/red/trainred0.png,blue", "twice"),
         ("path,split\ntrain/red/trainred0.png,", "some labelled images have a split"),
-        ("path,finding\ntrain/red/trainred0.png,red", "none of the columns"),
+        ("path,verdict\ntrain/red/trainred0.png,red", "none of the columns"),
     ],
 )
 def test_a_faulty_correction_is_explained(cache, tmp_path, text, says):

@@ -75,7 +75,7 @@ def test_tpt_says_that_it_needs_views_and_slow_methods_say_their_time(
     images, cache, vit, tmp_path, monkeypatch, caplog
 ):
     featcache.extract(images, tmp_path / "c.h5", model=vit)
-    with pytest.raises(featcache.FeatcacheError, match="--test-views"):
+    with pytest.raises(featcache.FeatcacheError, match="test_views"):
         adapters.adapt(tmp_path / "c.h5", method="tpt")
     monkeypatch.setattr(context, "ANNOUNCED_FROM_SECONDS", 1e-9)
     caplog.set_level("INFO", logger=context.__name__)

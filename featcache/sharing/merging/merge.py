@@ -23,6 +23,7 @@ from featcache.records import (
     ViewInfo,
     layer_prefix,
     layers_of,
+    with_shared_pixel_version,
 )
 from featcache.sharing.merging.prompts import joined_prompts
 from featcache.sharing.merging.tables import image_tables, joined_table
@@ -92,7 +93,9 @@ def _merge(caches: list[Cache], target: Path, name: str | None, separate_patient
     encoders = [_gather(info, caches, tables, images) for info in _encoders(caches)]
 
     first = encoders[0].info
-    leading = [cache for cache in caches if cache.header.encoder.identity == first.identity]
+    leading = [
+        c for c in caches if c.header.encoder.identity.unversioned == first.identity.unversioned
+    ]
     prompt_infos, prompts = joined_prompts([c for c in leading if c.header.prompts], labels)
     view_info, views = _views(caches, encoders, len(images))
     runs = [run for cache in caches for run in cache.header.provenance]
@@ -134,7 +137,8 @@ def _encoders(caches: list[Cache]) -> list[EncoderInfo]:
     """Each once, in the order given. But the prompts belong to the first, so one with text leads."""
     leading = sorted((cache.header.encoder for cache in caches), key=lambda e: not e.has_text)
     distinct: list[EncoderInfo] = []
-    for info in [leading[0], *(info for cache in caches for info in cache.header.encoders)]:
+    every = [leading[0], *(info for cache in caches for info in cache.header.encoders)]
+    for info in (with_shared_pixel_version(info, every) for info in every):
         if all(info.identity != known.identity for known in distinct):
             distinct.append(info)
     for other in distinct[1:]:
@@ -152,13 +156,13 @@ def _gather(
     """Takes each image's features under this encoder from the first cache that has them."""
     shares, wanted, layers = [], np.ones(len(images), bool), info.taps
     for cache, table in zip(caches, tables, strict=True):
-        identities = [own.identity for own in cache.header.encoders]
-        if info.identity not in identities:
+        identities = [own.identity.unversioned for own in cache.header.encoders]
+        if info.identity.unversioned not in identities:
             continue
         row_of = {sha256: row for row, sha256 in enumerate(table.sha256)}
         rows = np.array([row_of.get(sha256, -1) for sha256 in images.sha256])
         if len(given := np.flatnonzero(wanted & (rows >= 0))):
-            position = identities.index(info.identity)
+            position = identities.index(info.identity.unversioned)
             shares.append(_Share(cache, position, rows[given], given))
             own_layers = cache.header.encoders[position].taps
             layers = {layer: width for layer, width in layers.items() if layer in own_layers}
@@ -172,7 +176,10 @@ def _gather(
 
 def _lacking(info: EncoderInfo, caches: list[Cache], paths: list[str]) -> FeatcacheError:
     others = [
-        own for cache in caches for own in cache.header.encoders if own.identity != info.identity
+        own
+        for cache in caches
+        for own in cache.header.encoders
+        if own.identity.unversioned != info.identity.unversioned
     ]
     nearest = min(others, key=lambda other: other.name != info.name)
     cause = f" ({nearest.identity.differences(info.identity)})" * (nearest.name == info.name)

@@ -1,0 +1,220 @@
+"""The commands that lead from images to a classifier, and to its predictions."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument
+
+import adapters
+import featcache
+from commands.shared import (
+    CLASSIFY,
+    DRAWS,
+    ENCODER,
+    METHOD,
+    OUTPUT,
+    SOURCE,
+    CachePath,
+    Columns,
+    Count,
+    Device,
+    EncoderCopy,
+    Labels,
+    ModelPath,
+    MovedImages,
+    OwnClass,
+    Precision,
+    Root,
+    SeparatePatients,
+    Settings,
+    Text,
+    Validation,
+    command,
+    option,
+    output_option,
+    say,
+)
+from commands.values import shares
+from featcache.terminal.console import printable
+
+
+@command(CLASSIFY, "label scans.h5 --labels labels.csv")
+def label(
+    cache: CachePath,
+    labels: Annotated[
+        list[Path],
+        option(SOURCE, "The CSV that keeps the labels. Of several, the last is written."),
+    ],
+    columns: Columns = None,
+    root: MovedImages = None,
+    port: Annotated[int, option(OUTPUT, "The port to listen on.", default="a free one")] = 0,
+    browser: Annotated[bool, option(OUTPUT, "Open the page in a browser.")] = True,
+) -> None:
+    """Label images on a page, while a model learns from you. It serves this computer only."""
+    from adapters.labelling.server import Server
+    from adapters.terminal import open_in_browser, serving_summary
+
+    with featcache.Cache(cache) as opened:
+        featcache.Pictures(opened, root)  # before the features are read, which takes longer
+    labeller = adapters.Labeller(cache, labels, root=root, columns=columns)
+    server = Server(labeller, port)
+    print(printable(serving_summary(server.address, server.port, labeller.file)), flush=True)
+    if browser:
+        open_in_browser(server.opening_address)
+    for name in ("featcache", "adapters", "waitress"):  # each refit would repeat its remarks
+        logging.getLogger(name).setLevel(logging.ERROR)
+    server.run()
+    say(f"{labeller.file} is saved. There are {sum(labeller.counts().values()):,} training labels.")
+
+
+@command(CLASSIFY, "suggest scans.h5 -n 30 --labels labels.csv -o next.csv")
+def suggest(
+    cache: CachePath,
+    output: Annotated[Path, output_option("FILE.csv", "The table to fill in.")],
+    n: Annotated[int, option(OUTPUT, "How many images.", "-n")] = 24,
+    labels: Labels = None,
+    columns: Columns = None,
+) -> None:
+    """Name the unlabelled images most worth labelling next."""
+    table = adapters.suggest(cache, n, output, labels=labels, columns=columns)
+    say(
+        f"Wrote {output}: {len(table):,} images. Fill in its column label, and pass it as --labels."
+    )
+
+
+@command(CLASSIFY, "fit scans.h5 -o model.h5 --suspects suspects.csv")
+def fit(
+    cache: CachePath,
+    output: Annotated[Path, output_option("MODEL.h5", "The model to write.")],
+    method: Annotated[
+        Text,
+        option(
+            METHOD, "A name, or MODULE:CLASS.", default="layer-ridge, with any unlabelled images"
+        ),
+    ] = None,
+    settings: Settings = None,
+    shots: Annotated[
+        Count, option(DRAWS, "Labels per class.", default="all training labels")
+    ] = None,
+    seed: Annotated[int, option(DRAWS, "Which draw.")] = 0,
+    validation: Validation = "none",
+    labels: Labels = None,
+    columns: Columns = None,
+    sensitivity: Annotated[
+        list[str] | None,
+        option(METHOD, "Keep a threshold that finds this share of a class.", metavar="LABEL=0.95"),
+    ] = None,
+    suspects: Annotated[
+        Path | None, option(OUTPUT, "Save the labels that look wrong.", metavar="FILE.csv")
+    ] = None,
+    model: EncoderCopy = None,
+    device: Device = "auto",
+) -> None:
+    """Fit one method on a cache's labels, and save it for predict."""
+    from adapters.methods.registry import parse_settings
+    from adapters.terminal import fit_summary
+
+    result = adapters.fit(
+        cache,
+        output,
+        method=method,
+        shots=shots,
+        seed=seed,
+        settings=parse_settings(settings or ()),
+        validation=validation,
+        labels=labels,
+        columns=columns,
+        sensitivity=shares(sensitivity, "--sensitivity"),
+        suspects=suspects,
+        model=model,
+        device=device,
+    )
+    say(f"{fit_summary(result, suspects)}\nWrote {output}.")
+
+
+@command(CLASSIFY, "predict model.h5 new-scans/ -o predictions.csv")
+def predict(
+    fitted: ModelPath,
+    images: Annotated[
+        list[Path],
+        Argument(metavar="IMAGES...", help="A cache, folders, image files or a table of paths."),
+    ],
+    output: Annotated[Path, output_option("FILE.csv", "The predictions to write.")],
+    coverage: Annotated[
+        float | None,
+        option(OUTPUT, "Add sets of labels that hold the true one so often.", metavar="0.9"),
+    ] = None,
+    prevalence: Annotated[
+        list[str] | None,
+        option(OUTPUT, "How common a class is among these images.", metavar="LABEL=0.05"),
+    ] = None,
+    root: Root = None,
+    columns: Columns = None,
+    model: Annotated[
+        list[str] | None, option(ENCODER, "Where each encoder is, if it has moved.")
+    ] = None,
+    method: OwnClass = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Label images, or a cache, with a fitted model."""
+    from adapters.terminal import prediction_summary
+
+    result = adapters.predict(
+        fitted,
+        images,
+        output,
+        coverage=coverage,
+        prevalence=shares(prevalence, "--prevalence"),
+        root=root,
+        columns=columns,
+        model=model,
+        method=method,
+        device=device,
+        precision=precision,
+    )
+    if not result.paths:
+        raise featcache.FeatcacheError(
+            f"No input could be read. {output} gives the reason for each."
+        )
+    say(f"{prediction_summary(result, bool(prevalence))}\nWrote {output}.")
+
+
+@command(CLASSIFY, "evaluate model.h5 scans.h5 -o evaluation/ --positive malignant")
+def evaluate(
+    fitted: ModelPath,
+    cache: CachePath,
+    output: Annotated[Path, output_option("DIR", "Where the page and its tables go.")],
+    labels: Labels = None,
+    columns: Columns = None,
+    positive: Annotated[
+        Text, option(OUTPUT, "The class whose measures lead.", metavar="LABEL")
+    ] = None,
+    per: Annotated[
+        Literal["image", "group"], option(OUTPUT, "Score images, or patients.")
+    ] = "image",
+    separate_patients: SeparatePatients = False,
+    thumbnails: Annotated[
+        bool, option(OUTPUT, "Put the worst mistakes' images in the page.", "--thumbnails")
+    ] = False,
+    root: MovedImages = None,
+    method: OwnClass = None,
+) -> None:
+    """Score a fitted model on a test split or another cache, with intervals and curves."""
+    from adapters.terminal import evaluation_summary
+
+    result = adapters.evaluate(
+        fitted,
+        cache,
+        output,
+        labels=labels,
+        columns=columns,
+        positive=positive,
+        per=per,
+        separate_patients=separate_patients,
+        thumbnails=thumbnails,
+        root=root,
+        method=method,
+    )
+    say(f"{evaluation_summary(result)}\n\nOpen {result.page}")
