@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 
 import adapters
@@ -19,9 +20,10 @@ from adapters.episodes.draws import Sampler
 from adapters.episodes.partition import Partition
 from adapters.fitted.decisions import OwnScores, log_odds
 from adapters.methods.registry import choose
+from adapters.study.results import Estimate
 from adapters.study.runner import Job, run_jobs
-from adapters.study.tables import difference_tables
 from adapters.study.target import Target
+from adapters.unlabelled.simulation import labelling_episodes
 
 CPU = torch.device("cpu")
 SKEW, FOREIGN_SHARE = 10, 0.3
@@ -41,14 +43,12 @@ def by_class(happened, labels):
     return np.bincount(labels, happened) / np.bincount(labels)
 
 
-def skewed(rows, labels, generator, fewest=1):
+def skewed(rows, labels, generator):
     """Some of the rows, with class sizes that fall from the median's to a tenth, in a random order."""
     classes = generator.permutation(np.unique(labels[rows]))
     sizes = np.median(np.bincount(labels[rows])[classes]) * np.geomspace(1, 1 / SKEW, len(classes))
     each = (generator.permutation(rows[labels[rows] == label]) for label in classes)
-    return np.concatenate(
-        [own[: max(round(n), fewest)] for own, n in zip(each, sizes, strict=True)]
-    )
+    return np.concatenate([own[: max(round(n), 1)] for own, n in zip(each, sizes, strict=True)])
 
 
 def pool(cache, seeds):
@@ -81,27 +81,34 @@ def pool(cache, seeds):
 
 def suggest(cache, seeds):
     """Balanced accuracy at 2, 4, 8 and 16 labels per class, as far as the images allow."""
-    images = cache.images
-    training = np.flatnonzero(images.training)
+    dataset = Dataset(cache, CPU)
+    images, partition = dataset.images, Partition(dataset.images, with_pool=True)
     for kind in ("as it is", "skewed"):
-        kept = (
-            training
-            if kind == "as it is"
-            else skewed(training, images.label, np.random.default_rng(0), 4)
-        )
-        rows = [(path, "") for path in images.path[np.setdiff1d(training, kept)]]
-        with tempfile.TemporaryDirectory() as folder:
-            table = Path(folder, "unlabelled.csv")
-            table.write_text(featcache.csv_text([("path", "label"), *rows]))
-            eligible = 0.9 * len(kept) / (1 if images.test_split else 2)
-            shots = [k for k in (2, 4, 8, 16) if k * len(cache.classes) < eligible]
-            options = {"shots": shots, "seeds": seeds, "labels": table if rows else None}
-            study = adapters.adapt(cache, pick="suggested", **options)
+        runs = []
+        for seed in range(seeds):
+            eligible, query, _ = partition.sides(seed)
+            if kind == "skewed":
+                eligible = skewed(eligible, images.label, np.random.default_rng(seed))
+            split = np.full(len(images), "", object)
+            split[eligible], split[query] = "train", "test"
+            dataset.images = replace(
+                images, label=np.where(split == "", -1, images.label), split=split
+            )
+            sampler = Sampler(Partition(dataset.images, with_pool=True), dataset.labels, cache.path)
+            shots = [k for k in (2, 4, 8, 16) if k * len(dataset.labels) < len(eligible)]
+            episodes = labelling_episodes(dataset, sampler, shots, range(seed, seed + 1))
+            for fitted, scores, true in scored(dataset, episodes, "layer-ridge"):
+                score, episode = by_class(scores.argmax(1) == true, true).mean(), fitted.job.episode
+                runs.append((episode.pick, seed, episode.shots, 100 * score))
+        table = pd.DataFrame(runs).pivot(index=[0, 1], columns=2, values=3)
+        for pick in ("random", "suggested"):
+            print(kind, pick, *(f"{mean:.1f}" for mean in table.loc[pick].mean()))
+        gains = table.loc["suggested"] - table.loc["random"]
+        paired = (Estimate.of(gains[k].tolist()) for k in gains)
         print(
             kind,
-            study,
-            *(table.as_text() for table in difference_tables(study)),
-            sep="\n",
+            "gain",
+            *(f"{gain.mean:+.1f} ± {gain.interval:.1f}" for gain in paired),
             flush=True,
         )
 

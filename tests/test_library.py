@@ -144,7 +144,7 @@ def test_no_accuracy_is_claimed_while_a_class_cannot_be_held_out(cache, tmp_path
         model.leave_one_out is None and model.recalls["red"] is None and model.recalls["blue"] > 0.8
     )
     out = run("fit", cache, "-o", tmp_path / "m.h5", "--labels", tmp_path / "l.csv").out
-    assert "balanced accuracy" not in out and "'red' cannot be held out" in out
+    assert "Held-out estimate" not in out and "'red' cannot be held out" in out
 
 
 def test_a_model_names_no_folder(cache, images, vit, tmp_path):

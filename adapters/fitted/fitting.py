@@ -95,7 +95,7 @@ def fit(
         promised = _promised(sensitivity or {}, dataset.labels)
         fitted = fit_dataset(dataset, choice, shots, seed, validation)
         if promised:
-            _add_threshold(fitted, *promised)
+            _add_threshold(fitted, dataset, *promised)
         _add_test_score(fitted, dataset)
     if output:
         fitted.save(output)
@@ -179,14 +179,18 @@ def _promised(sensitivity: Mapping[str, float], classes: list[str]) -> tuple[int
     )
 
 
-def _add_threshold(model: Model, label: int, sensitivity: float) -> None:
-    if model.own_scores is None:
+def _add_threshold(model: Model, dataset: Dataset, label: int, sensitivity: float) -> None:
+    if model.own_scores is None or model.held_out_scores is None:
         raise FeatcacheError(
             f"`sensitivity` needs held-out scores, and {model.method} gave none here."
         )
     (cut,) = model.own_scores.cuts(sensitivity, [label], model.classes)
     threshold = Threshold(label=model.classes[label], sensitivity=sensitivity, log_odds=cut)
     model.description = model.description.model_copy(update={"threshold": threshold})
+    if not model.adapter.needs.labels:  # even zero-shot has now learnt from those images
+        model.trace = featcache.Trace.of(
+            dataset.cache, dataset.images.take(model.held_out_scores.rows)
+        )
 
 
 def _add_test_score(model: Model, dataset: Dataset) -> None:

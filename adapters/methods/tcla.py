@@ -55,8 +55,8 @@ class Tcla(Adapter):
         beta: the sharpness of the prototype kernel (eq. 6).
         beta_text: the sharpness of the sentences' weights (eq. 9).
         gamma: how fast a class's spread lowers its reliability (eq. 14).
-        ridge: lambda of eq. 17. The paper's is 1. `auto` picks it on the held-out support, and
-            with validation images it is tuned on those, unless you have set another value.
+        ridge: lambda of eq. 17. `paper` is 1, and `auto` is picked on the held-out support. Given
+            validation images, both are picked on those instead; a number never is.
         token: a layer's feature: its class token, or the mean of its patches.
         renormalise: whether prototypes and texts are normalised again after averaging.
         final_norm: whether a layer passes the encoder's last norm before its projection (eq. 8).
@@ -86,7 +86,7 @@ class Tcla(Adapter):
     beta: PositiveFloat = 10.0
     beta_text: NonNegativeFloat = 20.0
     gamma: NonNegativeFloat = 1.0
-    ridge: PositiveFloat | Literal["auto"] = 1.0
+    ridge: PositiveFloat | Literal["paper", "auto"] = "paper"
     token: Literal["cls", "mean"] = "cls"
     renormalise: bool = True
     final_norm: bool = True
@@ -114,8 +114,7 @@ class Tcla(Adapter):
         residual = (task.one_hot() - zero_shot).double()  # eq. 16
         strength = task.shots / (task.shots + 1) if conservative else 1.0  # mu of eq. 20
         basis = self._support_basis(list(self.prototypes_.values()), features)
-        is_tuned = self.ridge == "auto" or (task.validation and self.ridge == RIDGES[0])
-        ridges = RIDGES if is_tuned else (float(self.ridge),)
+        ridges = self._ridges(task)
         corrections = self._corrections(basis, residual, task.balance, strength, ridges)
 
         # For the temperature, the prototypes and the ridge are fitted again without each fold.
@@ -269,6 +268,11 @@ class Tcla(Adapter):
         roots = balance.double().sqrt()[:, None]
         mappings = [residual_map(roots * basis, roots * residual, ridge) for ridge in ridges]
         return strength * torch.stack(mappings).float()
+
+    def _ridges(self, task: Task) -> Sequence[float]:
+        if not isinstance(self.ridge, str):
+            return [self.ridge]
+        return RIDGES if self.ridge == "auto" or task.validation else RIDGES[:1]
 
     def _best_ridge(self, task: Task, corrections: Tensor, left_out: Tensor, labels: Tensor) -> int:
         """left_out: logits [ridges, images, classes] of the held-out images, which have `labels`."""

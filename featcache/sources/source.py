@@ -38,7 +38,7 @@ def read_source(
     given_columns: Columns = Columns(),
 ) -> Source:
     """A table must have the `given_columns`; those in `options` may date from another table."""
-    path = _locate(source, root)
+    path = locate(source, root)
     suffix = "" if path.is_dir() else path.suffix.lower()
     name = path.absolute().resolve().name if path.is_dir() else path.stem
     manifest = read_manifest(path) if suffix == ".toml" else None
@@ -99,7 +99,7 @@ def wording_notes(classes: list[ClassName], source: Source, wording: dict[str, s
     return notes
 
 
-def _locate(source: str | Path, root: Path | None) -> Path:
+def locate(source: str | Path, root: Path | None) -> Path:
     path, shipped = Path(source), shipped_manifests()
     if root and not root.exists():
         raise FeatcacheError(f"`root={root}` is not a folder.")

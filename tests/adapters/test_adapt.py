@@ -176,7 +176,6 @@ def test_corrections_change_labels_splits_and_classes(cache, tmp_path):
         ("path,label\ntrain/red/nowhere.png,red", "holds no image 'train/red/nowhere.png'"),
         ("path,label\ntrain/red/trainred0.png,grean", "Did you mean 'green'"),
         ("path,label\ntrain/red/trainred0.png,red\ntrain/red/trainred0.png,blue", "twice"),
-        ("path,split\ntrain/red/trainred0.png,", "some labelled images have a split"),
         ("path,verdict\ntrain/red/trainred0.png,red", "none of the columns"),
     ],
 )

@@ -152,11 +152,7 @@ def test_thumbnails_only_when_asked_for_and_names_stay_text(own_images, vit, tmp
             adapters.fit(cache), cache, tmp_path, thumbnails=thumbnails
         ).page.read_text()
         assert ("data:image/jpeg" in page) == thumbnails and page.count("data:image/png") == 3
-        assert (
-            "&lt;img src=x" in page
-            and hostile not in page
-            and "http" not in page.split("base64")[0]
-        )
+        assert "&lt;img src=x" in page and hostile not in page and "://" not in page
 
 
 def test_a_cut_keeps_the_share_that_it_promises():
@@ -234,3 +230,13 @@ def test_labels_from_a_table_score_an_unlabelled_cache(cache, flat, tmp_path):
     found = adapters.evaluate(model, flat, labels=table)
     assert len(found.names) == 4 and np.isnan(found.metrics["sensitivity", "green"].value)
     assert found.metrics["balanced_accuracy", ""].value == 1
+
+
+def test_zero_shot_is_not_scored_on_the_images_that_set_its_threshold(flat, tmp_path):
+    table = write_labels(
+        tmp_path / "l.csv", [(f"{c}-{n}.png", c) for c in COLOURS for n in range(12)]
+    )
+    options = {"method": "zero-shot", "labels": table, "shots": 9}
+    for sensitivity, scored in ((None, 36), ({"red": 0.9}, 9)):
+        model = adapters.fit(flat, sensitivity=sensitivity, **options)
+        assert len(adapters.evaluate(model, flat, labels=table).names) == scored

@@ -148,9 +148,10 @@ def test_pictures_follow_the_pixel_rules_and_moved_images_ask_for_a_root(vit, tm
     assert "with --root DIR" in run("label", cache, "--labels", tmp_path / "l.csv").err
     save(moved / "1.png")
     labeller = adapters.Labeller(cache, tmp_path / "l.csv", root=moved)
-    assert labeller.picture(0).size == (64, 64)
+    row = list(labeller.cache.images.path).index
+    assert labeller.picture(row("0.png")).size == (64, 64)
     with pytest.raises(FeatcacheError, match="changed since"):
-        labeller.picture(1)
+        labeller.picture(row("1.png"))
 
 
 @pytest.fixture
@@ -248,3 +249,13 @@ def test_a_whole_session_by_keyboard_in_chromium(server, labeller):
     assert faults == [] and all(url.startswith(server.address) for url in requests)
     assert adapters.load(labeller.file.with_suffix(".model.h5")).labels_used == 23
     assert len(read_csv(labeller.file.with_suffix(".predictions.csv"))) == 36
+
+
+def test_with_no_classes_at_all_the_first_labels_make_them(flat_images, vit, tmp_path):
+    cache = featcache.extract(flat_images, tmp_path / "c.h5", model=vit).output
+    labeller = adapters.Labeller(cache, tmp_path / "l.csv")
+    first = labeller.next_images(9)
+    assert {item.guess for item in first} == {""} and labeller.accuracy() is None
+    labeller.record({item.row: truth(item) for item in first})
+    assert all(item.guess == truth(item) for item in labeller.next_images(9))
+    assert sorted(labeller.model().classes) == ["blue", "green", "red"]

@@ -1,4 +1,4 @@
-from dataclasses import fields
+from dataclasses import MISSING, fields
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ from adapters.study.tables import difference_tables, score_tables
 
 
 def runs_of(dataset, method, scores, modality=""):
-    blank = dict.fromkeys((field.name for field in fields(Run)), 0)
+    blank = dict.fromkeys((field.name for field in fields(Run) if field.default is MISSING), 0)
     known = {"dataset": dataset, "method": method, "shots": 4, "modality": modality}
     return [
         Run(**blank | known | {"seed": s, "draw": str(s), "balanced_accuracy": v})

@@ -169,7 +169,7 @@ def test_a_tuned_ridge_is_the_best_of_the_fixed_ones(validated, cache):
         Partition(dataset.images), dataset.labels, "", "full" if validated else "none"
     )
     task = dataset.task(sampler.draw(0, 4), Tcla.needs)
-    tuned = Tcla(ridge=1.0 if validated else "auto").fit(task)
+    tuned = Tcla(ridge="paper" if validated else "auto").fit(task)
     fixed = {ridge: Tcla(ridge=ridge).fit(replace(task, validation=None)) for ridge in RIDGES}
 
     def badness(tcla):
@@ -181,4 +181,4 @@ def test_a_tuned_ridge_is_the_best_of_the_fixed_ones(validated, cache):
 
     best = min(fixed, key=lambda ridge: badness(fixed[ridge]))
     assert tuned.notes_["ridge"] == best and torch.equal(tuned.correction_, fixed[best].correction_)
-    assert "ridge" not in Tcla(ridge=0.5).fit(task).notes_
+    assert "ridge" not in Tcla(ridge=1).fit(task).notes_

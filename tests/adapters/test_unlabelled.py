@@ -187,3 +187,22 @@ def test_suggested_labels_find_a_rare_class_that_random_ones_miss(tmp_path):
     assert means["layer-ridge, suggested labelling"] > means["layer-ridge, random labelling"] + 0.1
     again = adapters.adapt(cache, shots=2, **options).to_frame()  # the draws are the same alone
     assert again.equals(runs)
+
+
+def test_an_image_beside_the_splits_joins_training_and_a_gap_keeps_a_group(tmp_path):
+    cache = featcache.from_arrays(
+        tmp_path / "c.h5",
+        np.eye(4),
+        labels=["a", "b", "a", ""],
+        splits=["train", "train", "test", ""],
+        groups=["p", "q", "r", "r"],
+    )
+    (tmp_path / "l.csv").write_text("path,label,split,group\n3,b,,\n")
+    images, _ = featcache.corrected_images(cache, [tmp_path / "l.csv"])
+    assert (images.split[3], images.group[3]) == ("train", "r") and images.leaking()[3]
+
+
+def test_a_table_that_gives_only_some_labelled_images_a_split_is_refused(tmp_path):
+    (tmp_path / "l.csv").write_text("path,split\na-test-0,test\n")
+    with pytest.raises(FeatcacheError, match="some labelled images have a split"):
+        adapters.fit(clusters(tmp_path / "c.h5", splits=False), labels=tmp_path / "l.csv")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.utils import enable_progress_bars
 from PIL.Image import Resampling
 
 from featcache.encoder.hub import explained
@@ -120,6 +121,8 @@ def _quietly() -> Iterator[None]:
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    if had_bars:  # that also hid the bar of a download, which is worth seeing
+        enable_progress_bars()
     try:
         yield
     finally:
