@@ -77,7 +77,7 @@ def confusion_matrices(methods: Mapping[str, MethodEvidence], labels: Sequence[s
     )
     for axes, (name, own) in zip(cells, shares.items(), strict=True):
         share = 100 * np.array([[own[true, predicted] for predicted in shown] for true in shown])
-        axes.imshow(share, cmap="Blues", vmin=0, vmax=100)
+        axes.imshow(share, cmap="Blues", vmin=0, vmax=100, aspect="auto")
         for (row, column), value in np.ndenumerate(share):
             if value >= 0.5:
                 colour = "white" if value > 55 else "black"
