@@ -3,7 +3,6 @@
 import atexit
 import gc
 import logging
-import os
 import signal
 import sys
 import warnings
@@ -41,8 +40,6 @@ def _stop(*_: object) -> None:
 
 
 def main() -> None:
-    # Idle threads would spin for a while, and take a core from the others if the computer is busy.
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     signal.signal(signal.SIGTERM, _stop)
     # Python's last search for cycles, among torch's objects, would add up to a second.
     atexit.register(gc.freeze)
