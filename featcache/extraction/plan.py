@@ -111,7 +111,7 @@ class Plan:
         return requests
 
     def view_count(self, labelled: bool, split: str, test_split: str | None) -> int:
-        """With no splits, every image may be drawn and every image may be scored."""
+        """With no splits, every image is eligible, and any may be scored."""
         trained_on = labelled and split in ("train", "")
         scored = not labelled or split in (test_split, "")
         return max(trained_on * self.views.per_training_image, scored * self.views.per_test_image)
