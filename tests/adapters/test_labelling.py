@@ -213,7 +213,7 @@ def test_a_whole_session_by_keyboard_in_chromium(server, labeller):
         page = driver.chromium.launch(executable_path=BROWSER).new_page()
         faults, requests = [], []
         page.on("console", lambda message: faults.append(message.text))
-        page.on("pageerror", faults.append)
+        page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: requests.append(request.url))
         page.goto(server.address)
         tiles, accept, status = (page.locator(name) for name in (".tile", "#accept", "#status"))

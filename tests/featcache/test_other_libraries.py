@@ -39,10 +39,12 @@ def own_output(name, pictures):
         return model.forward_head(model.forward_features(pixels), pre_logits=True), None
     model = transformers.AutoModel.from_pretrained(name)
     inputs = transformers.AutoImageProcessor.from_pretrained(name)(pictures, return_tensors="pt")
-    output = getattr(model, "get_image_features", model)(**inputs, output_hidden_states=True)
+    trunk = getattr(model, "vision_model", model)
+    output = trunk(**inputs, output_hidden_states=True)
+    blocks = output.hidden_states and output.hidden_states[1:]
     if model.config.model_type == "vit":
-        return output.last_hidden_state[:, 0], output.hidden_states[1:]
-    return output.pooler_output.flatten(1), output.hidden_states[1:]
+        return output.last_hidden_state[:, 0], blocks
+    return getattr(model, "get_image_features", model)(**inputs).pooler_output.flatten(1), blocks
 
 
 def extracted(name, photos, folder):
