@@ -13,7 +13,7 @@ from torch import Tensor
 
 import featcache
 from adapters.episodes.dataset import Dataset
-from adapters.episodes.draws import Episode, Sampler, ValidationMode
+from adapters.episodes.draws import NO_ROWS, Episode, Sampler, ValidationMode
 from adapters.episodes.partition import Partition, unlabelled_rows
 from adapters.episodes.task import Needs, Task
 from adapters.fitted.decisions import OwnScores, Threshold, class_number, decide
@@ -140,9 +140,7 @@ def fit_dataset(
         checked_logits([adapter], dataset.features(np.arange(1), needs), task.classes, choice.label)
     description = _description(dataset, episode, needs)
     familiarity = _familiarity(dataset, episode, needs)
-    seen = [episode.fitted_rows, episode.validation] if needs.labels else [episode.pool[:0]]
-    seen += [episode.pool] if needs.pool and "pool" in adapter.notes_ else []
-    trace = featcache.Trace.of(dataset.cache, dataset.images.take(np.concatenate(seen)))
+    trace = _trace(dataset, episode, needs)
     fitted = Model(adapter, description, familiarity, None, trace, dataset.device, choice.label)
     fitted.suspects = suspects_of(adapter, dataset, episode)
     _add_estimates(fitted, episode, held_out)
@@ -229,6 +227,14 @@ def _description(dataset: Dataset, episode: Episode, needs: Needs) -> Descriptio
         views=header.views,
         labels_used=len(episode.support) + len(episode.validation) if needs.labels else 0,
     )
+
+
+def _trace(dataset: Dataset, episode: Episode, needs: Needs) -> featcache.Trace:
+    """Of every image that the method was shown, with its label or without."""
+    shown = [episode.fitted_rows, episode.validation] if needs.labels else [NO_ROWS]
+    if needs.pool:
+        shown.append(episode.pool)
+    return featcache.Trace.of(dataset.cache, dataset.images.take(np.concatenate(shown)))
 
 
 def _familiarity(dataset: Dataset, episode: Episode, needs: Needs) -> Familiarity | None:

@@ -147,7 +147,6 @@ class Ledger:
         of_picture = np.full(len(self._picture), NO_LABEL)
         np.maximum.at(of_picture, self._picture, numbers[dataset.images.label])
         self.labels = of_picture[self._picture]
-        aside = {path for each in (*self._earlier, self.file) for path in set_aside_in(each)}
-        self.set_aside = np.array([path in aside for path in dataset.images.path], bool)
+        self.set_aside = set_aside_in(self._cache, [*self._earlier, self.file])
         self._cache_paths = featcache.paths_in(self._cache, table.paths)
         self._stamp, self._table = stamp, table

@@ -3,10 +3,12 @@
 import csv
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 import featcache
 from featcache import FeatcacheError
@@ -103,9 +105,12 @@ def _guarded(text: str) -> str:
     return next(csv.reader([featcache.csv_text([[text, ""]])]))[0]
 
 
-def set_aside_in(table: Path) -> list[str]:
-    """The paths that the labelling page marked as "cannot tell". Other tables have none."""
-    with suppress(FeatcacheError):
-        file = LabelFile(table)
-        return [p for p, a in zip(file.paths, file.answers, strict=True) if a == ("", CANNOT_TELL)]
-    return []
+def set_aside_in(cache: featcache.Cache, tables: Sequence[Path]) -> np.ndarray:
+    """Mask of the cache's rows that were answered "cannot tell"."""
+    paths: set[str] = set()
+    for table in tables:
+        with suppress(FeatcacheError):  # a table of another kind has no such answer
+            file = LabelFile(table)
+            rows = zip(featcache.paths_in(cache, file.paths), file.answers, strict=True)
+            paths |= {path for path, answer in rows if answer == ("", CANNOT_TELL)}
+    return np.array([path in paths for path in cache.images.path], bool)

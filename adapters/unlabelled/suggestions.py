@@ -14,7 +14,7 @@ from adapters.episodes.partition import unlabelled_rows
 from adapters.unlabelled.herding import guesses, herd, uncertainty
 from adapters.unlabelled.label_file import set_aside_in
 from adapters.unlabelled.sketch import Sketch
-from featcache import Cache, FeatcacheError, ImageTable, limits
+from featcache import Cache, FeatcacheError, limits
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -101,7 +101,7 @@ def suggest(
     with Cache(cache) as opened, featcache.exact_float32():
         dataset = Dataset(opened, torch.device("cpu"), tables, columns=columns, every_class=True)
         images = dataset.images
-        set_aside = _rows_set_aside(images, tables)
+        set_aside = set_aside_in(opened, tables)
         if set_aside[unlabelled_rows(images)].all():
             raise FeatcacheError(f"{opened.path} has no unlabelled training image left.")
         found = Adviser(dataset).suggest(
@@ -112,8 +112,3 @@ def suggest(
     if output:
         featcache.write_text(Path(output), featcache.csv_text([COLUMNS, *rows]))
     return pd.DataFrame(rows, columns=COLUMNS)
-
-
-def _rows_set_aside(images: ImageTable, tables: Sequence[Path]) -> np.ndarray:
-    paths = {path for table in tables for path in set_aside_in(table)}
-    return np.array([path in paths for path in images.path], bool)

@@ -240,3 +240,12 @@ def test_zero_shot_is_not_scored_on_the_images_that_set_its_threshold(flat, tmp_
     for sensitivity, scored in ((None, 36), ({"red": 0.9}, 9)):
         model = adapters.fit(flat, sensitivity=sensitivity, **options)
         assert len(adapters.evaluate(model, flat, labels=table).names) == scored
+
+
+def test_the_pool_counts_as_training(flat, tmp_path):
+    rows = [(f"{c}-{n}.png", c) for n in range(12) for c in COLOURS]
+    few, every = (write_labels(tmp_path / f"{n}.csv", rows[:n]) for n in (9, 36))
+    plain = adapters.fit(flat, method="layer-ridge", labels=few)
+    assert len(adapters.evaluate(plain, flat, labels=every).names) == 27
+    with pytest.raises(FeatcacheError, match="trained on all"):
+        adapters.evaluate(adapters.fit(flat, labels=few), flat, labels=every)
