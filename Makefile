@@ -8,7 +8,7 @@ demo: $(VENV)/.product
 	$(BIN)/featcache demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
