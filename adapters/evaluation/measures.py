@@ -93,8 +93,9 @@ def _measures(cases: Cases, weights: np.ndarray) -> dict[Key, _Share]:
         for label in range(cases.classes)
         for name, found in _of_one_class(cases, label, weights)
     }
-    right, everything = cases.predicted == cases.labels, np.ones(len(cases.labels), bool)
-    overall = {"accuracy": _share(cases, right, everything, weights)}
+    is_right = cases.predicted == cases.labels
+    wrong, right = cases.sums(is_right.astype(int), 2, np.ones(len(is_right))) @ weights
+    overall = {"accuracy": _Share(right / (wrong + right), len(weights))}
     present = np.unique(cases.labels).tolist()
     for name, name_of_mean in AVERAGED.items():
         each = [by_class[name, label] for label in present]
@@ -145,11 +146,6 @@ def _of_ranking(
     fewer = min(cases.patients(positive), cases.patients(~positive))
     yield "auroc", _Share((positives * beaten).sum(0) / (hits[-1] * false_alarms[-1]), fewer)
     yield "average_precision", _Share((positives * precision).sum(0) / hits[-1], fewer)
-
-
-def _share(cases: Cases, part: np.ndarray, whole: np.ndarray, weights: np.ndarray) -> _Share:
-    without, having = cases.sums(part.astype(int), 2, whole) @ weights
-    return _Share(having / (without + having), cases.patients(whole))
 
 
 def _calibration_error(

@@ -258,10 +258,8 @@ def _add_estimates(model: Model, episode: Episode, held_out: Tensor | None) -> N
     known = held_out.isfinite().all(1)
     scores = model.adapter.log_probabilities(held_out[known]).cpu().numpy()
     rows, labels = (values[known.cpu().numpy()] for values in (episode.support, episode.labels))
-    model.held_out_scores, model.own_scores = (
-        HeldOut(rows, labels, scores),
-        OwnScores.of(scores, labels),
-    )
+    model.held_out_scores = HeldOut(rows, labels, scores)
+    model.own_scores = OwnScores.of(scores, labels)
     answers = Answers.of(scores, labels)
     for label in np.unique(answers.labels):
         own = answers.predicted[answers.labels == label]

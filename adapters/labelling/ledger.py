@@ -38,12 +38,8 @@ class Ledger:
     def __init__(self, cache: Cache, tables: list[Path], columns: featcache.Columns) -> None:
         if not tables or tables[-1].suffix.lower() not in (".csv", ".tsv"):
             raise FeatcacheError("Name a .csv file to keep the labels in, as the last of `labels`.")
-        self._cache, self._earlier, self.file, self._columns = (
-            cache,
-            tables[:-1],
-            tables[-1],
-            columns,
-        )
+        self._cache, self._columns = cache, columns
+        self._earlier, self.file = tables[:-1], tables[-1]
         featcache.require_folder(self.file.resolve().parent)
         self._file_lock = FileLock(self.file.resolve().with_name(f".{self.file.name}.lock"))
         self._picture = np.unique(cache.images.picture, return_inverse=True)[1]

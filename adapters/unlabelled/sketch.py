@@ -50,9 +50,8 @@ class Sketch:
 
         vectors = torch.empty(len(rows), min(width, WIDTH), device=dataset.device)
         text = vectors.new_zeros(len(rows), len(dataset.labels))
-        on_disk = torch.from_numpy(np.argsort(rows)).to(
-            dataset.device
-        )  # neighbours are read faster
+        # In the file's order, since neighbours are read faster.
+        on_disk = torch.from_numpy(np.argsort(rows)).to(dataset.device)
         with featcache.progress("Reading features", len(rows), "images") as advance:
             for block, images in dataset.features(np.sort(rows)).blocks():
                 signed = scaling.rows(images, lengths).mul_(signs.to(dataset.device))
@@ -92,7 +91,7 @@ class Sketch:
         weights = solver_for(design, RIDGES[0]).weights(residuals)  # [width + 1, classes]
         counts = torch.bincount(labels, minlength=classes).clamp(min=1)
         bias = weights[-1] - PENALTY_PER_LOG_COUNT * counts.log()
-        return prior + dot_products(self.vectors, weights[:-1].T.contiguous()) + bias
+        return prior + dot_products(self.vectors, weights[:-1].T) + bias
 
 
 def _folded(signed: Tensor, width: int) -> Tensor:

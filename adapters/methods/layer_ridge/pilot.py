@@ -8,7 +8,7 @@ from torch import Tensor
 from adapters.episodes.task import Task, balanced_weights, rank_in_class
 from adapters.methods.held_out import held_out_folds
 from adapters.methods.layer_ridge.label_model import NOISE_RATES, TRUSTING_RATES, best_log_evidence
-from adapters.methods.layer_ridge.solvers import equal_sized_groups, left_out_residuals
+from adapters.methods.layer_ridge.solvers import equal_sized_groups, inverse_of, left_out_residuals
 
 PILOT_IMAGES = 800
 FEWEST_PILOT_SHOTS = 8
@@ -60,7 +60,7 @@ class Pilot:
         kernels = torch.cat([self.kernels, torch.diag(1 / self._balance)[None]])
         weights = torch.cat([start, start.new_tensor(RIDGES[:1])])
         for _ in range(EVIDENCE_STEPS):
-            inverse = _inverse(torch.tensordot(weights, kernels, 1) + 1)
+            inverse = inverse_of(torch.tensordot(weights, kernels, 1) + 1)
             duals = inverse @ self._targets  # [images, classes]
             explained = kernels.flatten(1) @ (duals @ duals.T).flatten()  # tr(a^T K_g a)
             expected = kernels.flatten(1) @ inverse.flatten()  # tr(K^-1 K_g)
@@ -79,7 +79,7 @@ class Pilot:
         members = list(equal_sized_groups(self._folds, PILOT_IMAGES))
         candidates: list[tuple[float, float, Tensor]] = []
         for step, ridge in enumerate(ridges):
-            inverse = _inverse(kernel + torch.diag(ridge / self._balance))
+            inverse = inverse_of(kernel + torch.diag(ridge / self._balance))
             weights = self._prior_weights(inverse, start) if tune_prior else start
             if len(ridges) == 1 or not self._known.any():
                 return ridge, weights
@@ -108,7 +108,3 @@ class Pilot:
         # Then the optimum has one weight at zero. Row i is the best with weight i alone.
         alone = torch.diag(slope.clamp(min=0) / curvature.diagonal())
         return alone[(alone @ slope).argmax()]
-
-
-def _inverse(matrix: Tensor) -> Tensor:
-    return torch.cholesky_inverse(torch.linalg.cholesky(matrix))

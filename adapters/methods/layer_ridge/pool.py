@@ -12,7 +12,7 @@ from adapters.episodes.task import Needs, Task, balanced_weights
 from adapters.methods.held_out import REFITS, held_out_folds
 from adapters.methods.layer_ridge.method import INTERCEPT, LayerRidge
 from adapters.methods.layer_ridge.scaling import Scaling
-from adapters.methods.layer_ridge.solvers import add_lower_gram
+from adapters.methods.layer_ridge.solvers import add_lower_gram, inverse_of
 
 ROUNDS = 3
 LAST_ROUNDS_SHARE, MOST_GUESSED, SPARE_PER_CLASS = 0.5, 450, 5
@@ -49,7 +49,7 @@ class SelfTraining:
         """A fitted image is scored by leave-one-out, or a wrong guess would confirm itself."""
         to_fitted = self.kernel[:, fitted]  # [images, fitted]
         system = (to_fitted[fitted] + torch.diag(self.ridge / weights)).double()
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(system)).float()
+        inverse = inverse_of(system).float()
         centred = targets - 1 / targets.shape[1]
         duals = inverse @ (centred - self.prior[fitted])  # [fitted, classes]
         scores = to_fitted @ duals + self.prior
@@ -83,11 +83,8 @@ class LayerRidgePool(LayerRidge):
     def fit(self, task: Task) -> Self:
         if task.pool is None or len(task.labels) > MOST_LABELS:
             return super().fit(task)
-        support, pool, device = (
-            task.support.take(slice(None), views=0),
-            task.pool,
-            task.labels.device,
-        )
+        support = task.support.take(slice(None), views=0)
+        pool, device = task.pool, task.labels.device
         images = support.followed_by(pool)
         scaling = Scaling.of(images, torch.ones(len(images), device=device))
         lengths, ridge = self._prepare(task, support, scaling)
@@ -98,9 +95,8 @@ class LayerRidgePool(LayerRidge):
         add_lower_gram(lower, rows)
         prior = self._prior_of_many([self], images.unit())[0].T
         training = SelfTraining(lower.tril() + lower.tril(-1).T, prior, ridge)
-        labelled, unlabelled = torch.arange(len(images), device=device).split(
-            [len(support), len(pool)]
-        )
+        positions = torch.arange(len(images), device=device)
+        labelled, unlabelled = positions.split([len(support), len(pool)])
 
         beliefs = task.one_hot()
         self.temperature_, self._left_out, self._suspects = None, None, []

@@ -69,6 +69,11 @@ def add_lower_gram(gram: Tensor, vectors: Tensor) -> None:
         gram[start:end, :end] += dot_products(vectors[start:end], vectors[:end])
 
 
+def inverse_of(matrix: Tensor) -> Tensor:
+    """Of a positive definite matrix."""
+    return torch.cholesky_inverse(torch.linalg.cholesky(matrix))
+
+
 def _factor(lower: Tensor) -> Tensor:
     return torch.linalg.cholesky(lower.double() if len(lower) <= FLOAT64_UP_TO else lower)
 
