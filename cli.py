@@ -3,6 +3,7 @@
 import atexit
 import gc
 import logging
+import os
 import signal
 import sys
 import warnings
@@ -41,7 +42,11 @@ def _stop(*_: object) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _stop)
-    # Python's last search for cycles, among torch's objects, would add up to a second.
+    # torch's idle threads spin by default, and on a busy machine that starves the one with work.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Searching torch's objects for cycles, as they are imported, would add a second.
+    gc.set_threshold(100_000)
+    # So would Python's last search, at exit.
     atexit.register(gc.freeze)
     # featcache holds its own limit on pixels, and reports a bad file once, as skipped.
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")

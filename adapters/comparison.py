@@ -6,6 +6,7 @@ import platform
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import get_args
@@ -56,6 +57,7 @@ def adapt(
     columns: featcache.Columns = featcache.Columns(),
     metric: Metric = "balanced_accuracy",
     model: str | None = None,
+    root: AnyPath | None = None,
     device: str | None = None,
     output: AnyPath | None = None,
     report: bool = True,
@@ -81,7 +83,8 @@ def adapt(
         labels: Tables of corrected labels, splits and groups. A later one overrides an earlier.
         columns: The names of those tables' columns.
         metric: The measure that the tables show.
-        model: Where the encoder is, for the methods that need its text tower.
+        model: Where the encoder is, for the methods that need it.
+        root: Where the cache's images are, for `ldc`. By default where they were when it was made.
         device: "cpu", "cuda" or "cuda:N".
         output: A folder to keep the study in. Runs that it holds already are kept, and not repeated.
         report: Whether to write report.html there.
@@ -115,16 +118,23 @@ def adapt(
         )
         folder = StudyFolder(Path(output), [*paths, *corrections], overwrite) if output else None
 
-        datasets = [Dataset(cache, on, corrections, model, columns=columns) for cache in opened]
-        other = Dataset(stack.enter_context(Cache(test)), on) if test else None
+        dataset_of = partial(
+            Dataset,
+            device=on,
+            corrections=corrections,
+            encoder_copy=model,
+            columns=columns,
+            root=Path(root) if root else None,
+        )
+        datasets = list(map(dataset_of, opened))
+        other = Dataset(stack.enter_context(Cache(test)), on, encoder_copy=model) if test else None
         sweeps = []
         for name, dataset in zip(_names(datasets), datasets, strict=True):
             dataset.require_classes()
             new_classes = None
             if base_to_new:
                 dataset, rest = (
-                    Dataset(dataset.cache, on, corrections, model, half, columns=columns)
-                    for half in halves(dataset)
+                    dataset_of(dataset.cache, classes=half) for half in halves(dataset)
                 )
                 new_classes = NewClasses(rest)
             target = outside_target(dataset, other, separate_patients) if other else Target(dataset)

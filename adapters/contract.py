@@ -108,7 +108,10 @@ def _check_case(example: Adapter, task: Task, query: Features) -> None:
     alone = [scores(adapter, query.take(slice(at, at + 1))) for at in range(len(query))]
     _same(torch.cat(alone), logits, "an image's logits must not depend on the other images")
 
-    other = fitted(replace(task, labels=(task.labels + 1) % task.classes))
+    tasks = [replace(task, labels=(task.labels + 1) % task.classes), task]
+    other, again = fresh(), fresh()
+    kind.fit_many([other, again], tasks)
+    _same(scores(again), logits, "fit_many must agree with fit")
     with torch.no_grad():
         together = kind.logits_of_many([other, adapter], query)
     _same(together, torch.stack([scores(other), logits]), "logits_of_many must agree with logits")

@@ -8,11 +8,10 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args, get_origin, get_type_hints
 
-from scipy.special import expit
-
 from adapters.fitted.model import Model
 from adapters.fitted.predictions import Predictions
 from adapters.methods.base import Adapter
+from adapters.methods.listing import BUILT_IN
 from adapters.methods.registry import name_of
 from featcache import aligned, name_some
 
@@ -23,14 +22,9 @@ SUSPECTS_SHOWN = 10
 CLASSES_SHOWN = 30
 
 
-def method_list(methods: dict[str, type[Adapter]]) -> str:
-    return aligned(
-        [("name", "uses", "what it does"), *((n, _uses(k), _idea(k)) for n, k in methods.items())]
-    )
-
-
 def method_details(kind: type[Adapter]) -> str:
-    lines = [_idea(kind), kind.paper and f"Paper: {kind.paper}", kind.link, f"Uses: {_uses(kind)}"]
+    listed = BUILT_IN[name_of(kind)]
+    lines = [listed.idea, kind.paper and f"Paper: {kind.paper}", kind.link, f"Uses: {listed.uses}"]
     types = get_type_hints(kind)
     options = [
         (f"--set {name_of(kind)}.{name}={value}", _choices(types[name]))
@@ -73,6 +67,8 @@ def fit_summary(fit: Model, suspects_file: Path | None) -> str:
             f"{score.balanced_accuracy:.1%}. `featcache evaluate` gives more, with intervals."
         )
     if threshold := fit.description.threshold:
+        from scipy.special import expit
+
         lines.append(
             f"To find {100 * threshold.sensitivity:g}% of {threshold.label}, an image is given that label "
             f"from a probability of {expit(threshold.log_odds):.3g}, or when it is the likeliest."
@@ -160,14 +156,5 @@ def _calibration(calibrated: bool) -> str:
     return "Probabilities are uncalibrated: they rank images, but are not frequencies."
 
 
-def _uses(kind: type[Adapter]) -> str:
-    needs = [name.replace("_", " ") for name, needed in vars(kind.needs).items() if needed]
-    return ", ".join(name for name in needs if name not in ("labels", "text")) or "embedding"
-
-
 def _choices(option: object) -> str:
     return f"one of {', '.join(get_args(option))}" if get_origin(option) is Literal else ""
-
-
-def _idea(kind: type[Adapter]) -> str:
-    return (kind.__doc__ or "").strip().partition("\n")[0]

@@ -12,7 +12,7 @@ from benchmarks import baseline
 from benchmarks.measures import ROUNDS, Bench, spread
 from featcache.encoder.loading import load, resolve
 from featcache.encoder.runner import TowerRunner
-from featcache.extraction import extract as extract_module
+from featcache.extraction import encoding
 from featcache.rules import PixelRules
 
 # For one image, of the products that featcache computes. The stock models take 12.2 and 8.8.
@@ -68,7 +68,7 @@ def _extract(bench: Bench, architecture: str, precision: str) -> float:
     """Images a second, with listing, hashing, decoding, packing, prompts and writing."""
     output, model = _output(bench, precision), _load(architecture)
     options = {"model": model.info.name, "precision": precision, "device": str(bench.device)}
-    with patch.object(extract_module, "load", return_value=model):
+    with patch.object(encoding, "load", return_value=model):
         seconds = bench.seconds(
             lambda: featcache.extract(bench.images, output, overwrite=True, **options)
         )

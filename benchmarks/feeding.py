@@ -17,7 +17,7 @@ from benchmarks.made_up_cache import VIT_B, encoder_of
 from benchmarks.measures import ROUNDS, Bench, numbered_copies, spread
 from featcache.catalogue.catalogue import FileFacts
 from featcache.encoder.loading import resolve
-from featcache.extraction import extract as extract_module
+from featcache.extraction import encoding
 from featcache.extraction.stream import Rows, Timing, encode_readings
 from featcache.pixels.reader import Reader, Reading, Request
 from featcache.rules import CLEAN, PixelRules, ViewRecipe
@@ -120,7 +120,7 @@ def _many_files(bench: Bench) -> None:
     numbered_copies([small.getvalue()], folder, range(MANY_FILES))
     model = save_tiny_model("vit", bench.scratch / "fed-model")
     stand_in = StandIn(24 * 9, images_a_second=5000)
-    with patch.object(extract_module, "TowerRunner", return_value=stand_in):
+    with patch.object(encoding, "TowerRunner", return_value=stand_in):
         started = time.perf_counter()
         featcache.extract(folder, output, model=model, device="cpu", shard="0/1")
     waited = stand_in.first_batch_at - started

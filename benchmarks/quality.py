@@ -20,8 +20,9 @@ from adapters.episodes.draws import Sampler
 from adapters.episodes.partition import Partition
 from adapters.fitted.decisions import OwnScores, log_odds
 from adapters.methods.registry import choose
+from adapters.study.jobs import Job
 from adapters.study.results import Estimate
-from adapters.study.runner import Job, run_jobs
+from adapters.study.runner import run_jobs
 from adapters.study.target import Target
 from adapters.unlabelled.simulation import labelling_episodes
 

@@ -110,10 +110,8 @@ def extract(
     ] = None,
 ) -> None:
     """Encode images and prompts into one cache. The same command resumes and updates it."""
-    from featcache.sources.source import locate
     from featcache.terminal.summaries import extraction_summary
 
-    locate(source, root)  # a mistyped name is refused before torch takes seconds to load
     result = featcache.extract(
         source,
         output,

@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 from typer import Argument
 
 import adapters
+import featcache
+from adapters.methods.listing import BUILT_IN
 from commands.shared import (
     COMPARE,
     DRAWS,
@@ -78,6 +80,9 @@ def adapt(
         Path | None, option(SOURCE, "Score on another cache.", metavar="OTHER.h5")
     ] = None,
     separate_patients: SeparatePatients = False,
+    root: Annotated[
+        Path | None, option(SOURCE, "For ldc: where the images are, if they have moved.")
+    ] = None,
     output: Annotated[
         Path | None, output_option("DIR", "Add the runs to the study in this folder.")
     ] = None,
@@ -110,6 +115,7 @@ def adapt(
         columns=columns,
         metric=metric,
         model=model,
+        root=root,
         device=device,
         output=output,
         report=report,
@@ -137,10 +143,14 @@ def report(
 @command(COMPARE, "methods tcla")
 def methods(name: Annotated[Text, Argument(help="Show this method's options.")] = None) -> None:
     """List the methods."""
-    from adapters.methods.registry import built_in
-    from adapters.terminal import method_details, method_list
+    if name:
+        from adapters.methods.registry import built_in
+        from adapters.terminal import method_details
 
-    say(method_details(built_in(name)) if name else method_list(adapters.list_methods()))
+        say(method_details(built_in(name)))
+    else:
+        rows = [(name, *listed[1:]) for name, listed in BUILT_IN.items()]
+        say(featcache.aligned([("name", "uses", "what it does"), *rows]))
 
 
 @command(COMPARE, "demo")

@@ -29,6 +29,7 @@ from .errors import first_fault as first_fault
 from .errors import name_some as name_some
 from .extraction.queries import ImageEncoder as ImageEncoder
 from .extraction.queries import QueryImages as QueryImages
+from .extraction.token_maps import TokenMaps as TokenMaps
 from .kernels import dot_products as dot_products
 from .notebook import html_summary as html_summary
 from .outputs import check_outputs as check_outputs

@@ -3,17 +3,21 @@
 These are the operators that torch.compile emits for a frozen model. Calling them directly needs no
 compiler and no warm-up. Biases stay in float32: rounded to bfloat16, a folded batch norm's would
 cause most of a ResNet's deviation. `Linear` and `Convolution` are for frozen towers alone.
+
+Float32 products come here only with AVX-512, where torch's own leave half of an AMD core unused.
+Without it, torch's are the faster by a fifth.
 """
 
 import platform
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, silu
+from torch.nn.functional import conv2d, linear, silu
 
 _onednn = torch.ops.mkldnn
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 USUAL_ROWS = 512
 # In multiplications. Below it, preparing a kernel for each new shape costs more than it gains.
 SMALLEST_PRODUCT = 500_000
@@ -24,10 +28,13 @@ def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def dot_products(rows: Tensor, others: Tensor) -> Tensor:
-    """rows @ others.T, with gradients. torch's own product leaves half of an AMD core unused."""
-    if rows.numel() * len(others) < SMALLEST_PRODUCT or not has_kernels(rows.device, rows.dtype):
-        return rows @ others.T
-    return _DotProducts.apply(rows, others)
+    """rows @ others.mT, with gradients."""
+    large = rows.numel() * others.shape[-2] >= SMALLEST_PRODUCT
+    if not (HAS_AVX512 and large and has_kernels(rows.device, rows.dtype)):
+        return rows @ others.mT
+    if rows.ndim == 2:
+        return _DotProducts.apply(rows, others)
+    return _DotProducts.apply(rows[0], others[0])[None] if len(rows) == 1 else rows @ others.mT
 
 
 class _DotProducts(torch.autograd.Function):
@@ -59,20 +66,26 @@ class Linear:
     ) -> None:
         if (gain := getattr(scale, "gamma", None)) is not None:
             weight, bias = weight * gain[:, None], bias * gain
-        self._dtype = dtype
-        self._arguments = _onednn._reorder_linear_weight(weight.to(dtype), USUAL_ROWS), bias
+        self._dtype, self._weight, self._bias = dtype, weight.to(dtype), bias
+        self._packed = HAS_AVX512 or dtype != torch.float32
+        if self._packed:
+            self._weight = _onednn._reorder_linear_weight(self._weight, USUAL_ROWS)
 
-    def __call__(self, rows: Tensor, activation: str = "none") -> Tensor:
-        return _onednn._linear_pointwise(rows.to(self._dtype), *self._arguments, activation, [], "")
+    def __call__(self, rows: Tensor, activation: Literal["none", "swish"] = "none") -> Tensor:
+        arguments = rows.to(self._dtype), self._weight, self._bias
+        if self._packed:
+            return _onednn._linear_pointwise(*arguments, activation, [], "")
+        product = linear(*arguments)
+        return silu(product, inplace=True) if activation == "swish" else product
 
     def in_float32(self, rows: Tensor) -> Tensor:
         return self(rows).float()
 
     def add(self, rows: Tensor, onto: Tensor) -> Tensor:
         """The product plus float32 `onto`, in float32. It may be written over `onto`."""
-        if self._dtype != onto.dtype:
+        if self._dtype != onto.dtype or not self._packed:
             return onto.add_(self(rows))
-        return _onednn._linear_pointwise.binary(rows, onto, *self._arguments, "add")
+        return _onednn._linear_pointwise.binary(rows, onto, self._weight, self._bias, "add")
 
 
 class Convolution(nn.Module):
@@ -125,15 +138,15 @@ def _ours_and_torchs(dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
         return torch.rand(shape, generator=generator) - 0.5
 
     rows, weight, bias, onto = random(5, 8), random(8, 8), random(8), random(5, 8)
-    linear, product = Linear(weight, bias, dtype), rows @ weight.T
+    dense, product = Linear(weight, bias, dtype), rows @ weight.T
     maps = random(2, 8, 4, 4).contiguous(memory_format=torch.channels_last)
     layer = nn.Conv2d(8, 8, 3, padding=1, device="meta")
     layer.weight, layer.bias = nn.Parameter(random(8, 8, 3, 3)), nn.Parameter(bias)
     convolved = conv2d(maps, layer.weight, bias, padding=1)
     return [
         (_DotProducts.apply(rows.to(dtype), weight.to(dtype)), product),
-        (linear(rows, "swish"), silu(product + bias)),
-        (linear.add(rows, onto.clone()), product + bias + onto),
+        (dense(rows, "swish"), silu(product + bias)),
+        (dense.add(rows, onto.clone()), product + bias + onto),
         (Convolution(layer, dtype, "relu")(maps), convolved.relu()),
         (
             Convolution(layer, dtype).add_and_rectify(maps, maps.to(dtype, copy=True)),

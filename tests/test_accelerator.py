@@ -51,6 +51,9 @@ def test_every_method_gives_the_cpus_answers(
     runs, scores = [], []
     for on in ("cpu", device):
         runs += adapters.adapt(cache, shots=2, seeds=1, validation="few", device=on, **given).runs
+        if method == "ldc":  # it makes no model
+            scores.append(runs[-1].auroc)
+            continue
         adapters.fit(cache, tmp_path / "m.h5", labels=tmp_path / "l.csv", device=on, **given)
         scores.append(
             adapters.predict(tmp_path / "m.h5", images / "test/red", device=on).probabilities

@@ -18,7 +18,7 @@ from adapters.episodes.task import Needs, ProjectionHead, Prompts, Sentences, Ta
 from featcache import EMBEDDING, Cache, FeatcacheError, name_some, records
 
 if TYPE_CHECKING:
-    from featcache import TextTower
+    from featcache import TextTower, TokenMaps
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,8 @@ class Dataset:
     """Its classes are the `classes` given; else those that some image has; else all the cache's.
 
     `every_class` also keeps those that were named but have never had an image.
-    `encoder_copy` says where the encoder is, for the methods that need its text tower.
+    `encoder_copy` says where the encoder is, for the methods that need it, and `root` where
+    the images are.
     """
 
     def __init__(
@@ -42,8 +43,10 @@ class Dataset:
         *,
         columns: featcache.Columns = featcache.Columns(),
         every_class: bool = False,
+        root: Path | None = None,
     ) -> None:
         self.cache, self.device, self._encoder_copy = cache, device, encoder_copy
+        self._root = root
         self.info = cache.header.dataset
         images, named = featcache.corrected_images(cache, corrections, columns)
         every_label = [name.label for name in named]
@@ -131,14 +134,14 @@ class Dataset:
     def features(self, rows: np.ndarray, needs: Needs | None = None, views: int = 0) -> Features:
         """With no `needs`, every layer is on offer."""
         layers = self.layers_for(needs) if needs else self.cache.taps
-        return Features(self._reader, rows, layers, self.device, views)
+        return self._features(rows, layers, views)
 
     def task(self, episode: Episode, needs: Needs, encoder: int | None = None) -> Task:
         """Given the position of an `encoder`, the task has that one alone."""
         layers = self.layers_for(needs, encoder or 0)
 
         def features(rows: np.ndarray, views: int = 0) -> Features:
-            return Features(self._reader, rows, layers, self.device, views).of_encoder(encoder)
+            return self._features(rows, layers, views).of_encoder(encoder)
 
         validation = None
         if len(episode.validation):
@@ -193,6 +196,13 @@ class Dataset:
     def _text_tower(self) -> "TextTower":
         encoder, path = self.cache.header.encoder, self.cache.path
         return featcache.load_text_tower(encoder, path, self._encoder_copy, self.device)
+
+    @cached_property
+    def token_maps(self) -> "TokenMaps":
+        return featcache.TokenMaps(self.cache, self._root, self._encoder_copy, self.device)
+
+    def _features(self, rows: np.ndarray, layers: dict[str, int], views: int) -> Features:
+        return Features(self._reader, rows, layers, self.device, views, lambda: self.token_maps)
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(values).to(self.device)

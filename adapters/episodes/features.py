@@ -1,13 +1,17 @@
 """The features of some images, read when a method asks for them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from featcache import EMBEDDING, Cache, FeatcacheError, block_number, records
+
+if TYPE_CHECKING:
+    from featcache import TokenMaps
 
 REMEMBERED_BYTES = 256 * 1024**2
 SHARED_BYTES = 768 * 1024**2
@@ -30,8 +34,9 @@ class Features:
         taps: Mapping[str, int],
         device: torch.device,
         view_count: int = 0,
+        encoder: "Callable[[], TokenMaps] | None" = None,
     ) -> None:
-        self._read, self._rows = read, rows
+        self._read, self._rows, self._encoder = read, rows, encoder
         self.taps, self.device, self.view_count = dict(taps), device, view_count
         self._remembered: dict[tuple[str, str], Tensor] = {}
 
@@ -67,14 +72,28 @@ class Features:
             f"{self.view_count} views", layer, lambda: self._load(layer, self.view_count)
         )
 
+    def maps(
+        self, blocks: Sequence[int], crops: int = 0, area: tuple[float, float] = (1.0, 1.0)
+    ) -> list[Tensor]:
+        """The embedding and those blocks before pooling, encoded now: see `TokenMaps.read`."""
+        return self._live_encoder().read(self._rows, blocks, crops, area)
+
+    def embed_maps(self, maps: Tensor) -> Tensor:
+        """The encoder's frozen end: from the shape of its last block to [images, width]."""
+        return self._live_encoder().embed(maps)
+
     def take(self, index: Tensor | np.ndarray | slice, *, views: int | None = None) -> "Features":
         """Some of the images, and optionally fewer views of each."""
         rows = self._rows[index.cpu().numpy() if isinstance(index, Tensor) else index]
         count = self.view_count if views is None else min(views, self.view_count)
-        taken = Features(self._read, rows, self.taps, self.device, count)
+        taken = Features(self._read, rows, self.taps, self.device, count, self._encoder)
         if np.array_equal(rows, self._rows):
             taken._remembered = self._remembered
         return taken
+
+    def stored_order(self) -> Tensor:
+        """The images' positions, in the order of the file, which is several times faster to read."""
+        return torch.from_numpy(self._rows.argsort()).to(self.device)
 
     def followed_by(self, others: "Features") -> "Features":
         """These images and then the others, without their views."""
@@ -95,7 +114,8 @@ class Features:
         def read(layer: str, rows: np.ndarray, views: int) -> Tensor:
             return self._read(prefix + layer, rows, views)
 
-        return Features(read, self._rows, own, self.device, self.view_count)
+        encoder = None if position else self._encoder
+        return Features(read, self._rows, own, self.device, self.view_count, encoder)
 
     def blocks(self) -> Iterator[tuple[slice, "Features"]]:
         size = max(1, BLOCK_ROWS // (1 + self.view_count))
@@ -105,6 +125,11 @@ class Features:
         for start in range(0, len(self), size):
             block = slice(start, min(start + size, len(self)))
             yield block, self.take(block)
+
+    def _live_encoder(self) -> "TokenMaps":
+        if self._encoder is None:
+            raise FeatcacheError("The method reads the images, which only `adapt()` supplies.")
+        return self._encoder()
 
     def _load(self, layer: str, views: int) -> Tensor:
         if layer not in self.taps:

@@ -16,8 +16,25 @@ if TYPE_CHECKING:
 
 
 def class_sums(values: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """values: [rows, ...]. Returns [classes, ...]."""
+    """values: [rows, ...]. labels: [rows]. Returns [classes, ...]. All may have [draws] in front."""
+    if labels.ndim == 2:
+        sums = class_sums(values.flatten(0, 1), _across(labels, classes), len(labels) * classes)
+        return sums.unflatten(0, (len(labels), classes))
     return values.new_zeros(classes, *values.shape[1:]).index_add(0, labels, values)
+
+
+def rows_of(values: Tensor, rows: Tensor) -> Tensor:
+    """values[rows], and for each draw if both have [draws] in front. Indexing is slower to train."""
+    if rows.ndim == 2:
+        taken = rows_of(values.flatten(0, 1), _across(rows, values.shape[1]))
+        return taken.unflatten(0, rows.shape)
+    return values.index_select(0, rows)
+
+
+def _across(numbers: Tensor, count: int) -> Tensor:
+    """[draws, rows] of numbers below `count`, renumbered to run on from draw to draw, in one list."""
+    starts = torch.arange(0, len(numbers) * count, count, device=numbers.device)
+    return (numbers + starts[:, None]).flatten()
 
 
 def class_means(values: Tensor, labels: Tensor, classes: int) -> Tensor:
@@ -78,6 +95,7 @@ class Needs:
         text: text embeddings of the classes. If false, `task.prompts.sets` may be empty.
         all_encoders: the layers of a cache's further encoders too, named `2/embedding` and so on.
         pool: training images without their labels.
+        images: the images themselves and the live image encoder, through `Features.maps`.
     """
 
     layers: bool = False
@@ -88,6 +106,12 @@ class Needs:
     text: bool = True
     all_encoders: bool = False
     pool: bool = False
+    images: bool = False
+
+    @property
+    def live_encoder(self) -> bool:
+        """Whether the cache alone is not enough."""
+        return self.text_tower or self.images
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         choice = choose_one(self.method, {})
         choice = replace(choice, options={**(self.settings or {}), **choice.options})
         needs = choice.kind.needs
-        if needs.text_tower:
-            raise ValueError(f"{choice.label} runs the text tower. Use `adapters.fit` for it.")
+        if needs.live_encoder:
+            raise ValueError(f"{choice.label} runs the encoder, so arrays are not enough for it.")
 
         context, defaults = self._context(choice.name, rows.shape[1])
         if needs.text and not context["prompts"].sets:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 
 from adapters.episodes.features import Features
@@ -161,6 +160,8 @@ def _folds(labels: Tensor, groups: Tensor) -> tuple[Tensor, int]:
 
 def _limits(held_out: Tensor, labels: Tensor, independent: int) -> Tensor:
     """[layers], from held-out log distances [images, layers]: as many spreads above every mean."""
+    from scipy.special import stdtrit
+
     shares = balanced_weights(labels) / len(labels)
     mean = shares @ held_out
     spread = (shares @ (held_out - mean).square()).sqrt().clamp(min=LEAST_SPREAD)

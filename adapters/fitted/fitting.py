@@ -22,8 +22,8 @@ from adapters.fitted.model import HeldOut, Model
 from adapters.fitted.model_file import Description
 from adapters.methods.base import Adapter
 from adapters.methods.held_out import refitted_logits
+from adapters.methods.listing import BUILT_IN
 from adapters.methods.registry import (
-    BUILT_IN,
     Choice,
     MethodArgument,
     Settings,
@@ -121,6 +121,10 @@ def fit_dataset(
     validation: ValidationMode = "none",
 ) -> Model:
     """What `fit` does once the cache is open and its labels are settled."""
+    if choice.kind.needs.images:
+        raise FeatcacheError(
+            f"{choice.label} reads token maps, which a model cannot be given. Use it in `adapt()`."
+        )
     dataset.require_classes()
     episode = _episode(dataset, choice, shots, seed, validation)
     if choice.kind.needs.labels and len(np.unique(episode.fitted_labels)) < 2:

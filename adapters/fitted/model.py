@@ -191,7 +191,9 @@ class Model:
     ) -> "featcache.ImageEncoder":
         how = device, precision
         if self._encoder is None or self._encoder[0] != how:
-            encoder = featcache.ImageEncoder(self.description.encoders, self._name, copies, *how)
+            encoder = featcache.ImageEncoder.shared(
+                self.description.encoders, self._name, copies, *how
+            )
             self._encoder = how, encoder
         return self._encoder[1]
 

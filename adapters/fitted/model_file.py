@@ -13,8 +13,8 @@ import featcache
 from adapters.fitted.decisions import OwnScores, Threshold
 from adapters.fitted.familiarity import Familiarity
 from adapters.methods.base import Adapter
+from adapters.methods.listing import BUILT_IN
 from adapters.methods.registry import (
-    BUILT_IN,
     MethodArgument,
     built_in,
     choose,

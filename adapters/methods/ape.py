@@ -11,9 +11,10 @@ from torch.nn.functional import normalize
 from adapters.episodes.task import Task, class_sums
 from adapters.methods.base import Saves
 from adapters.methods.key_cache import tuning_rows
+from adapters.methods.optimisers import AdamW
 from adapters.methods.search import steps_up_to
 from adapters.methods.tip_adapter import CACHE_STATE, KeyCache
-from adapters.methods.training import Schedule, adamw, learnt, train
+from adapters.methods.training import Schedule, learnt, train
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -131,7 +132,7 @@ class ApeT(_Refined):
 
         train(
             task,
-            adamw(network.parameters(), self.rate, self.eps, decay=0.1),
+            AdamW(network.parameters(), self.rate, eps=self.eps, decay=0.1),
             Schedule.of_epochs(task, self.epochs, 256),
             lambda batch: batch.cross_entropy(score(batch.of(pool))),
             checkpoint_by=lambda features: score(features.unit()),

@@ -75,6 +75,16 @@ class Adapter:
         """Learn from the task, leaving it unchanged."""
         raise NotImplementedError
 
+    def draws_at_once(self, task: Task) -> int:
+        """How many draws like this one are best given to `fit_many` together."""
+        return 1
+
+    @classmethod
+    def fit_many(cls, adapters: Sequence[Self], tasks: Sequence[Task]) -> None:
+        """Fit each on its own task. Their options are the same, and their supports equally large."""
+        for adapter, task in zip(adapters, tasks, strict=True):
+            adapter.fit(task)
+
     def logits(self, features: Features) -> Tensor:
         """[images, classes]. A row must not depend on the other images."""
         raise NotImplementedError

@@ -12,8 +12,9 @@ from torch.nn.functional import normalize, relu
 from adapters.episodes.features import Features
 from adapters.episodes.task import Needs, Task
 from adapters.methods.base import Adapter, Saves
+from adapters.methods.optimisers import CoOpSgd
 from adapters.methods.search import best_of
-from adapters.methods.training import Batch, Schedule, coop_sgd, random_weights, train
+from adapters.methods.training import Batch, Schedule, random_weights, train
 from featcache import EMBEDDING
 
 RATIO_GRID = (0.2, 0.4, 0.6, 0.8)
@@ -85,5 +86,5 @@ class ClipAdapter(Adapter):
             return batch.cross_entropy(network(batch.of(pool)) @ self.text_.T)
 
         schedule = Schedule.of_epochs(task, self.epochs, 32, warm_up=True)
-        train(task, coop_sgd(network.parameters(), self.rate), schedule, loss)
+        train(task, CoOpSgd(network.parameters(), self.rate), schedule, loss)
         return network

@@ -1,7 +1,8 @@
 """What SimNL and SCAN share: a positive score s+, a negative score s-, and their training."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -11,21 +12,63 @@ from torch.nn.functional import normalize
 from adapters.episodes.features import Features
 from adapters.episodes.task import Needs, Task, Validation
 from adapters.methods.base import Adapter
-from adapters.methods.dual_network import Classifiers, Cosines, Frozen, Residuals, negative_keys
+from adapters.methods.dual_network import (
+    Classifiers,
+    Cosines,
+    Frozen,
+    Residuals,
+    negative_keys,
+    positive_texts,
+)
 from adapters.methods.key_cache import (
     ZERO_SHOT_SCALE,
     cache_scores,
     confidence_weights,
     support_keys,
 )
-from adapters.methods.search import steps_up_to
-from adapters.methods.training import Batch, Schedule, adamw, train
+from adapters.methods.optimisers import AdamW
+from adapters.methods.search import steps_up_to, validation_score
+from adapters.methods.threads import one_thread_if
+from adapters.methods.training import Batch, Schedule, batches_of_many, descend
+from featcache import EMBEDDING
 
 NEGATIVE_SCALE = 15.0
 NEGATIVE_RATE_FACTOR = 5
 BETA_GRID = steps_up_to(20, 40)
 ALPHA_GRID = steps_up_to(5, 10)
-DUAL_STATE = ("classifiers_", "labels_", "values_", "negative_values_", "alpha_", "beta_")
+DUAL_STATE = (
+    "classifiers_",
+    "labels_",
+    "values_",
+    "negative_values_",
+    "alpha_",
+    "beta_",
+    "lambda_",
+)
+# Draws that train together share the overhead of each step, but should fit in the processor's cache.
+MOST_DRAWS, MOST_NUMBERS_IN_KEYS = 10, 2_000_000
+FEW_NUMBERS = 1_000_000
+
+
+def key_scores(
+    cosines: Cosines, labels: Tensor, values: Tensor, negative_values: Tensor, beta: float
+) -> tuple[Tensor, Tensor]:
+    """The sums over the keys in s+ and in s-: [queries, classes] each."""
+    classes = cosines.text.shape[-1]
+    positive = cache_scores(cosines.keys, values, labels, classes, beta)
+    unlikeness = 1 - cosines.negative_keys  # makes the kernel exp(-beta q.k-)
+    negative = cache_scores(unlikeness, negative_values, labels, classes, beta)
+    return positive, negative
+
+
+def dual_scores(
+    cosines: Cosines, of_keys: tuple[Tensor, Tensor], alpha: float
+) -> tuple[Tensor, Tensor]:
+    """s+ and s- (SCAN's section 3.2), given `key_scores`: [queries, classes] each."""
+    of_positive_keys, of_negative_keys = of_keys
+    positive = ZERO_SHOT_SCALE * cosines.text + alpha * of_positive_keys
+    negative = NEGATIVE_SCALE * (1 - cosines.negative_text) + alpha * of_negative_keys
+    return positive, negative
 
 
 @dataclass(kw_only=True, eq=False)
@@ -52,86 +95,131 @@ class DualClassifier(Adapter):
     reweighting: bool = True
     dissimilar_classes: NonNegativeInt = 0
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.classifiers_: dict[str, Tensor] = {}
+
+    def fit(self, task: Task) -> Self:
+        self.fit_many([self], [task])
+        return self
+
+    def draws_at_once(self, task: Task) -> int:
+        if type(self).fit is not DualClassifier.fit:  # a subclass's own `fit` must be called
+            return 1
+        numbers = len(task.labels) * task.support.taps[EMBEDDING]
+        return min(max(MOST_NUMBERS_IN_KEYS // numbers, 1), MOST_DRAWS)
+
+    @classmethod
+    def fit_many(cls, adapters: Sequence[Self], tasks: Sequence[Task]) -> None:
+        draws = list(zip(adapters, tasks, strict=True))
+        starts = [adapter._start(task) for adapter, task in draws]
+        frozen = Frozen(*map(torch.stack, zip(*starts, strict=True)))
+        network = adapters[0]._network(frozen, tasks)
+        best_scores = [-1.0] * len(draws)
+        numbers = frozen.keys.numel() + sum(each.numel() for each in network.parameters())
+        with one_thread_if(numbers <= FEW_NUMBERS):
+            for _ in adapters[0]._train(network, tasks):
+                for draw, classifiers in enumerate(network.classifiers()):
+                    adapter, task = draws[draw]
+                    if (score := adapter._score_on(task.validation, classifiers)) >= best_scores[
+                        draw
+                    ]:
+                        adapter.classifiers_, best_scores[draw] = classifiers._asdict(), score
+        for adapter, task in draws:
+            adapter._finish(task.validation)
+
     def logits(self, features: Features) -> Tensor:
         return self._predict(self._cosines(features))
 
     def scores(self, cosines: Cosines) -> tuple[Tensor, Tensor]:
-        """s+ and s- (SCAN's section 3.2): [queries, classes] each."""
-        return self._with_text(cosines, self._cache_scores(cosines, self.beta_), self.alpha_)
+        """s+ and s-: [queries, classes] each."""
+        return dual_scores(cosines, self._key_scores(cosines, self.beta_), self.alpha_)
+
+    def _start(self, task: Task) -> Frozen:
+        """`_frozen`, with the method's own negative text and lambda."""
+        raise NotImplementedError
+
+    def _network(self, frozen: Frozen, tasks: Sequence[Task]) -> Residuals:
+        return Residuals(frozen)
+
+    def _loss(self, batch: Batch, queries: Tensor, network: Residuals) -> Tensor:
+        """[draws], from unit queries [draws, batch, width]."""
+        raise NotImplementedError
+
+    def _finish(self, validation: Validation | None) -> None:
+        """Pick the settings, if there are rows to pick on, and note them."""
+        raise NotImplementedError
 
     def _predict(self, cosines: Cosines) -> Tensor:
         """The final score: [queries, classes]."""
         raise NotImplementedError
 
-    def _loss(self, batch: Batch, queries: Tensor, network: Residuals) -> Tensor:
-        raise NotImplementedError
-
     def _cosines(self, features: Features) -> Cosines:
         return Cosines.of(features.unit(), Classifiers(**self.classifiers_))
 
-    def _cache_scores(self, cosines: Cosines, beta: float) -> tuple[Tensor, Tensor]:
-        """The sums over the keys in s+ and in s-."""
-        classes = cosines.text.shape[1]
-        positive = cache_scores(cosines.keys, self.values_, self.labels_, classes, beta)
-        unlikeness = 1 - cosines.negative_keys  # makes the kernel exp(-beta q.k-)
-        negative = cache_scores(unlikeness, self.negative_values_, self.labels_, classes, beta)
-        return positive, negative
+    def _key_scores(self, cosines: Cosines, beta: float) -> tuple[Tensor, Tensor]:
+        return key_scores(cosines, self.labels_, self.values_, self.negative_values_, beta)
 
-    @staticmethod
-    def _with_text(
-        cosines: Cosines, cached: tuple[Tensor, Tensor], alpha: float
-    ) -> tuple[Tensor, Tensor]:
-        of_keys, of_negative_keys = cached
-        positive = ZERO_SHOT_SCALE * cosines.text + alpha * of_keys
-        negative = NEGATIVE_SCALE * (1 - cosines.negative_text) + alpha * of_negative_keys
-        return positive, negative
+    def _scores_in_training(self, cosines: Cosines, frozen: Frozen) -> tuple[Tensor, Tensor]:
+        of_keys = key_scores(
+            cosines, frozen.labels, frozen.values, frozen.negative_values, self.beta
+        )
+        return dual_scores(cosines, of_keys, self.alpha)
 
-    def _start(self, task: Task, negative_text: Tensor) -> Frozen:
-        """Set the cache's values, and return the weights that training starts from."""
+    def _frozen(self, task: Task, negative_text: Tensor, fusion: float) -> Frozen:
+        """Set the cache's values and lambda, and return the weights that training starts from."""
         keys = support_keys(task)
         self.alpha_, self.beta_, self.labels_ = self.alpha, self.beta, task.labels
+        self.lambda_ = fusion
         confidence = confidence_weights(keys, task) if self.reweighting else 1
         self.values_ = task.balance * confidence
         self.negative_values_ = task.balance
 
         described = "descriptions" in task.prompts.sets
-        templates = task.prompts.classifier()
-        descriptions = task.prompts.classifier("descriptions") if described else templates
         self.notes_ = {"text": "templates and descriptions" if described else "templates"}
         return Frozen(
-            texts=torch.stack([templates, descriptions]),
+            texts=positive_texts(task.prompts),
             negative_text=negative_text,
             keys=keys,
             negative_keys=negative_keys(keys, task, self.dissimilar_classes),
             labels=task.labels,
+            values=self.values_,
+            negative_values=self.negative_values_,
+            fusion=keys.new_full((1, 1), fusion),
         )
 
-    def _train(
-        self, task: Task, network: Residuals, before_step: Callable[[], None] = lambda: None
-    ) -> None:
-        groups: list[dict] = [
-            {"params": network.positive_parameters()},
-            {"params": network.negative_parameters(), "lr": NEGATIVE_RATE_FACTOR * self.rate},
+    def _train(self, network: Residuals, tasks: Sequence[Task]) -> Iterator[None]:
+        """Pauses at each checkpoint. With no validation rows, the end is the only one."""
+        sides = network.positive_parameters(), network.negative_parameters()
+        rates = self.rate, NEGATIVE_RATE_FACTOR * self.rate
+        optimisers = [
+            AdamW(side, rate, eps=1e-3, decay=0.1) for side, rate in zip(sides, rates, strict=True)
         ]
-        optimiser = adamw(groups, self.rate, eps=1e-3, decay=0.1)
-        optimiser.register_step_pre_hook(lambda *_: before_step())
-        pool = normalize(task.support.views(), dim=2)  # [support, views, width]
+        views = torch.stack([task.support.views() for task in tasks])
+        pool = normalize(views, dim=-1)  # [draws, support, views, width]
 
         def loss(batch: Batch) -> Tensor:
-            return self._loss(batch, batch.of(pool), network)
-
-        def logits_so_far(features: Features) -> Tensor:
-            return self._predict(Cosines.of(features.unit(), network.classifiers()))
+            # No weight is shared, so in the sum each draw gets the gradient that it would alone.
+            return self._loss(batch, batch.of(pool), network).sum()
 
         schedule = Schedule(self.steps, self.batch_size)
-        train(task, optimiser, schedule, loss, checkpoint_by=logits_so_far)
-        self.classifiers_ = network.classifiers()._asdict()
+        earlier_checkpoints = schedule.checkpoints(tasks[0])[1:]
+        for step in descend(optimisers, schedule, batches_of_many(tasks, self.batch_size), loss):
+            if step in earlier_checkpoints:
+                yield
+        yield
+
+    def _score_on(self, validation: Validation | None, classifiers: Classifiers) -> float:
+        def logits(features: Features) -> Tensor:
+            return self._predict(Cosines.of(features.unit(), classifiers))
+
+        return validation_score(validation, logits) if validation else 0.0
 
     def _grid(self, validation: Validation) -> Iterator[tuple[float, float, Tensor, Tensor]]:
         """(beta, alpha, s+, s-) on the validation rows, beginning with the values trained on."""
         cosines = self._cosines(validation.features)
         for beta in (self.beta, *BETA_GRID):
-            cached = self._cache_scores(cosines, beta)
+            of_keys = self._key_scores(cosines, beta)
             for alpha in (self.alpha, *ALPHA_GRID):
-                positive, negative = self._with_text(cosines, cached, alpha)
+                positive, negative = dual_scores(cosines, of_keys, alpha)
                 yield beta, alpha, positive, negative

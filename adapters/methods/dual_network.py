@@ -1,4 +1,7 @@
-"""SimNL's weights: a positive and a negative classifier, each of texts and cached keys."""
+"""SimNL's weights: a positive and a negative classifier, each of texts and cached keys.
+
+Several draws are trained at once, so in training every shape here has [draws] in front.
+"""
 
 from typing import NamedTuple
 
@@ -7,21 +10,25 @@ from torch import Tensor, nn
 from torch.linalg import vecdot
 from torch.nn.functional import normalize
 
-from adapters.episodes.task import Task, class_means
+from adapters.episodes.task import Prompts, Task, class_means, rows_of
 from adapters.methods.training import learnt
 from featcache import dot_products
 
 TEXT_SHARES = (0.45, 0.55)  # templates, descriptions
+FEW_CLASSES = 64
 
 
 class Frozen(NamedTuple):
-    """What training starts from. The keys' classes are `labels`."""
+    """What training starts from, and what it leaves as it is."""
 
     texts: Tensor  # [2, classes, width]: the templates, and the descriptions
     negative_text: Tensor  # [classes, width]
     keys: Tensor  # [support, width]
     negative_keys: Tensor  # [support, width]
-    labels: Tensor  # [support]
+    labels: Tensor  # [support]: the keys' classes
+    values: Tensor  # [support]: their weights
+    negative_values: Tensor  # [support]
+    fusion: Tensor  # lambda: [1, 1]
 
 
 class Classifiers(NamedTuple):
@@ -52,30 +59,47 @@ class Cosines(NamedTuple):
 
 
 class ShiftedKeys(NamedTuple):
-    """Frozen keys [support, width], each moved by its class's learnt shift [classes, width]."""
+    """Unit keys [support, width], each moved by its class's learnt shift [classes, width]."""
 
     frozen: Tensor
     shifts: Tensor
     labels: Tensor
 
     def unit(self) -> Tensor:
-        return normalize(self.frozen + self._for_each_key(self.shifts), dim=1)
+        return normalize(self.frozen + rows_of(self.shifts, self.labels), dim=-1)
 
     def cosines(self, queries: Tensor) -> Tensor:
         """unit() @ queries.T, multiplied out, so that the largest product needs no gradient."""
-        frozen, shifts = self.frozen, self.shifts
+        frozen, shifts, labels = self
         of_keys = dot_products(frozen, queries)  # [support, queries]
         of_shifts = dot_products(shifts, queries)  # [classes, queries]
-        products = of_keys + self._for_each_key(of_shifts)
-        squared_lengths = (  # |k + s|^2: [support]
-            vecdot(frozen, frozen)
-            + 2 * vecdot(frozen, self._for_each_key(shifts))
-            + self._for_each_key(vecdot(shifts, shifts))
-        )
-        return products * squared_lengths.clamp(min=1e-24).rsqrt()[:, None]
+        products = of_keys + rows_of(of_shifts, labels)
+        # |k + s|^2: [support]
+        squared_lengths = 1 + 2 * self._keys_dot_shifts() + rows_of(vecdot(shifts, shifts), labels)
+        return products * squared_lengths.clamp(min=1e-24).rsqrt()[..., None]
 
-    def _for_each_key(self, of_classes: Tensor) -> Tensor:
-        return of_classes.index_select(0, self.labels)
+    def _keys_dot_shifts(self) -> Tensor:
+        """[support]. With few classes, one product with all of them is faster than picking out one."""
+        frozen, shifts, labels = self
+        if shifts.shape[-2] > FEW_CLASSES:
+            return vecdot(frozen, rows_of(shifts, labels))
+        return dot_products(shifts, frozen).gather(-2, labels[..., None, :])[..., 0, :]
+
+
+class SharedKeys(NamedTuple):
+    """Every key is its class's unit prototype [classes, width]."""
+
+    prototypes: Tensor
+    labels: Tensor
+
+    def unit(self) -> Tensor:
+        return rows_of(self.prototypes, self.labels)
+
+    def cosines(self, queries: Tensor) -> Tensor:
+        return rows_of(dot_products(self.prototypes, queries), self.labels)
+
+
+Keys = ShiftedKeys | SharedKeys
 
 
 def negative_keys(keys: Tensor, task: Task, dissimilar: int) -> Tensor:
@@ -99,9 +123,15 @@ def negative_keys(keys: Tensor, task: Task, dissimilar: int) -> Tensor:
     return normalize(mixed, dim=1)[by_class.argsort()]
 
 
+def positive_texts(prompts: Prompts) -> Tensor:
+    """Unit [2, classes, width]: the templates, and the descriptions or else the templates again."""
+    second = "descriptions" if "descriptions" in prompts.sets else "templates"
+    return torch.stack([prompts.classifier(), prompts.classifier(second)])
+
+
 def mix_texts(texts: Tensor) -> Tensor:
     """w+ from the templates and the descriptions: [2, classes, width] to [classes, width]."""
-    templates, descriptions = normalize(texts, dim=2)
+    templates, descriptions = normalize(texts, dim=-1).unbind(-3)
     return TEXT_SHARES[0] * templates + TEXT_SHARES[1] * descriptions
 
 
@@ -110,9 +140,7 @@ class Residuals(nn.Module):
 
     def __init__(self, frozen: Frozen) -> None:
         super().__init__()
-        self.texts, self.negative_text, self.keys, self.negative_keys, self.labels = (
-            nn.Buffer(values) for values in frozen
-        )
+        self.frozen = frozen
         zeros = torch.zeros_like(frozen.negative_text)  # [classes, width]
         self.on_texts = learnt(torch.zeros_like(frozen.texts))
         self.on_keys = learnt(zeros)
@@ -129,26 +157,30 @@ class Residuals(nn.Module):
     def forward(self, queries: Tensor) -> tuple[Tensor, Cosines]:
         """w+, and what `Cosines.of` gives for `classifiers()`, at less cost to a training step."""
         text, negative_text, keys, negatives = self._adapted()
-        both_texts = torch.cat([text, negative_text])  # [2 x classes, width]
-        to_text, to_negative_text = dot_products(both_texts, queries).T.chunk(2, 1)
+        both_texts = torch.cat([text, negative_text], -2)  # [2 x classes, width]
+        to_text, to_negative_text = dot_products(both_texts, queries).mT.chunk(2, -1)
         to_keys, to_negatives = keys.cosines(queries), negatives.cosines(queries)
         return text, Cosines(to_text, to_negative_text, to_keys, to_negatives)
 
-    def classifiers(self) -> Classifiers:
+    @torch.no_grad()
+    def classifiers(self) -> list[Classifiers]:
+        """Each draw's."""
         text, negative_text, keys, negatives = self._adapted()
-        return Classifiers(text, negative_text, keys.unit(), negatives.unit())
+        by_draw = zip(text, negative_text, keys.unit(), negatives.unit(), strict=True)
+        return [Classifiers(*own) for own in by_draw]
 
     def adapted_texts(self) -> Tensor:
         """[2, classes, width]."""
-        return self.texts + self.on_texts
+        return self.frozen.texts + self.on_texts
 
-    def adapted_keys(self) -> ShiftedKeys:
-        return ShiftedKeys(self.keys, self.on_keys, self.labels)
+    def adapted_keys(self) -> Keys:
+        return ShiftedKeys(self.frozen.keys, self.on_keys, self.frozen.labels)
 
-    def _adapted(self) -> tuple[Tensor, Tensor, ShiftedKeys, ShiftedKeys]:
+    def _adapted(self) -> tuple[Tensor, Tensor, Keys, Keys]:
+        frozen = self.frozen
         return (
             mix_texts(self.adapted_texts()),
-            normalize(self.negative_text + self.on_negative_text, dim=1),
+            normalize(frozen.negative_text + self.on_negative_text, dim=-1),
             self.adapted_keys(),
-            ShiftedKeys(self.negative_keys, self.on_negative_keys, self.labels),
+            ShiftedKeys(frozen.negative_keys, self.on_negative_keys, frozen.labels),
         )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from adapters.episodes.task import Needs, Task, class_means
+from adapters.methods.optimisers import Adam
 from adapters.methods.training import Schedule, learn_class_vectors, learnt, random_weights
 from adapters.methods.zero_shot import CosineClassifier
 
@@ -74,6 +75,6 @@ class GraphAdapter(CosineClassifier):
         text = task.prompts.raw_means()
         images = class_means(task.support.views().mean(1), task.labels, task.classes)
         network = DualGraph(text, images, self.beta, task.generator())
-        optimiser = torch.optim.Adam(network.parameters(), self.rate, weight_decay=5e-4, fused=True)
+        optimiser = Adam(network.parameters(), self.rate, decay=5e-4)
         schedule = Schedule.of_epochs(task, self.epochs, 256, warm_up=True)
         return self.keep(learn_class_vectors(task, network, optimiser, schedule), task)

@@ -24,10 +24,11 @@ def cache_scores(
 ) -> Tensor:
     """Sum of value x exp(-beta (1 - affinity)) over each class's keys.
 
-    affinity: [keys, queries]; values, labels: [keys]. Returns [queries, classes].
+    affinity: [keys, queries]; values, labels: [keys]. Returns [queries, classes]. All may
+    have [draws] in front.
     """
     kernel = (beta * (affinity - 1)).exp()
-    return class_sums(kernel * values[:, None], labels, classes).T
+    return class_sums(kernel * values[..., None], labels, classes).mT
 
 
 def confidence_weights(keys: Tensor, task: Task) -> Tensor:

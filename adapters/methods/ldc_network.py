@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import batch_norm, layer_norm, relu
+from torch.nn.functional import adaptive_avg_pool2d, batch_norm, layer_norm, relu
 
 from adapters.methods.training import random_weights
 
 LEVEL_SHARES = (0.1, 0.2, 0.3, 0.4)
 VIT_HIDDEN = 2048
+NORM_EPS, NORM_MOMENTUM = 1e-5, 0.1  # torch's
+TOKENS_AT_ONCE = 3200
 
 
 class Heads(NamedTuple):
@@ -28,13 +30,15 @@ class Heads(NamedTuple):
 def starting_weights(
     level_widths: Sequence[int],
     text: Tensor,
-    projection: Tensor | None,
     convolutional: bool,
     generator: torch.Generator,
+    pooled: bool,
+    projection: Tensor | None,
 ) -> dict[str, Tensor]:
     """The network's tensors, under the names that model files store. Parameters are what it learns.
 
-    text: [classes, width]. projection: the encoder's own, which stays frozen if its shape fits.
+    text: [classes, width]. For `pooled` levels it includes a projection: the encoder's own,
+    which stays frozen, if its shape fits.
     """
     (classes, width), device = text.shape, text.device
     weights: dict[str, Tensor] = {}
@@ -51,9 +55,10 @@ def starting_weights(
     fused = level_widths[-1]
     for level, level_width in enumerate(level_widths):
         add_block(f"level{level}", level_width, fused)
-    if projection is None or len(projection) != fused:
-        projection = random_weights((fused, width), fused, generator, device)
-    weights["projection"] = projection
+    if pooled:
+        if projection is None or len(projection) != fused:
+            projection = random_weights((fused, width), fused, generator, device)
+        weights["projection"] = projection
     add_block("layered", width, width if convolutional else VIT_HIDDEN, classes)
     add_block("from_logits", classes, width, width)
     add_block("from_features", width, width, width)
@@ -79,9 +84,38 @@ class Block(nn.Module):
             statistics = self.mean, self.variance
             hidden = batch_norm(hidden, *statistics, self.scale, self.shift, self.training)
         else:
-            hidden = layer_norm(hidden, hidden.shape[1:], self.scale, self.shift)
+            hidden = layer_norm(hidden, hidden.shape[-1:], self.scale, self.shift)
         hidden = relu(hidden)
         return hidden if self.second is None else hidden @ self.second
+
+    def over_map(self, maps: Tensor, grid: tuple[int, int]) -> Tensor:
+        """`forward` at each position, then average pooling: [images, h, w, in] to [images, *grid, out].
+
+        A ResNet's first level would take 1.6 GB a copy between its steps. So the batch norm is
+        folded into the linear map, and a few images go through at a time.
+        """
+        weights, bias = self._folded(maps.flatten(0, 2))
+        pooled = []
+        for some in maps.split(max(TOKENS_AT_ONCE // maps[0, ..., 0].numel(), 1)):
+            hidden = torch.addmm(bias, some.flatten(0, 2), weights).relu_()
+            channels_first = hidden.unflatten(0, some.shape[:3]).movedim(3, 1)
+            pooled.append(adaptive_avg_pool2d(channels_first, grid).movedim(1, 3))
+        return torch.cat(pooled)
+
+    def _folded(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The matrix and the bias that stand for the linear map and its batch norm on these rows."""
+        mean: Tensor = self.mean
+        variance: Tensor = self.variance
+        if self.training:  # the outputs' statistics follow from the inputs'
+            centre = rows.mean(0)
+            offsets = rows - centre
+            covariance = offsets.T @ offsets / len(rows)  # [in, in]
+            mean = centre @ self.first
+            variance = ((covariance @ self.first) * self.first).sum(0)
+            self.mean.lerp_(mean.detach(), NORM_MOMENTUM)
+            self.variance.lerp_(variance.detach() * len(rows) / (len(rows) - 1), NORM_MOMENTUM)
+        gain = self.scale * (variance + NORM_EPS).rsqrt()
+        return self.first * gain, self.shift - mean * gain
 
 
 class LdcNetwork(nn.Module):
@@ -92,19 +126,35 @@ class LdcNetwork(nn.Module):
         self.levels = nn.ModuleList(
             Block(weights, f"level{level}", convolutional) for level in range(len(LEVEL_SHARES))
         )
-        self.projection = weights["projection"]
+        self.projection = weights.get("projection")
         self.layered = Block(weights, "layered")
         self.from_logits = Block(weights, "from_logits")
         self.from_features = Block(weights, "from_features")
         self.deconfused = Block(weights, "deconfused")
         self.gate = Block(weights, "gate")
 
-    def forward(self, levels: Sequence[Tensor], zero_shot: Tensor) -> Heads:
-        """levels: four raw layers, each [images, its width]. zero_shot: z0, [images, classes]."""
-        adapted = [
-            share * block(rows)
-            for share, block, rows in zip(LEVEL_SHARES, self.levels, levels, strict=True)
-        ]
-        fused = torch.stack(adapted).sum(0) @ self.projection  # [images, width]
+    def fused_maps(self, levels: Sequence[Tensor]) -> Tensor:
+        """Four maps [images, height, width, channels] to one in the shape of the last."""
+        _, height, width, _ = levels[-1].shape
+        adapted = []
+        for block, maps in zip(self.levels, levels, strict=True):
+            assert isinstance(block, Block)
+            maps = maps.float()
+            adapted.append(block.over_map(maps, (height, width)) if block.by_batch else block(maps))
+        return _mixed(adapted)
+
+    def fused_vectors(self, levels: Sequence[Tensor]) -> Tensor:
+        """Four pooled layers, each [images, its width], to e: [images, width]."""
+        assert self.projection is not None
+        adapted = [block(rows) for block, rows in zip(self.levels, levels, strict=True)]
+        return _mixed(adapted) @ self.projection
+
+    def heads(self, fused: Tensor, zero_shot: Tensor) -> Heads:
+        """fused: e, [images, width]. zero_shot: z0, [images, classes]."""
         confusion = self.deconfused(self.from_logits(zero_shot) + self.from_features(fused))
         return Heads(self.layered(fused), zero_shot + confusion, self.gate(fused).sigmoid())
+
+
+def _mixed(levels: Sequence[Tensor]) -> Tensor:
+    shared = [share * level for share, level in zip(LEVEL_SHARES, levels, strict=True)]
+    return torch.stack(shared).sum(0)

@@ -1,11 +1,15 @@
 """TCLA's Mahalanobis-weighted prototypes and its layer score (eq. 1 to 3)."""
 
+import math
+
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from adapters.episodes.task import members_by_size
 
 RANK_TOLERANCE = 1e-10
+CLEARLY_INDEPENDENT = 1e-5  # well above float32's rounding
 
 
 def mahalanobis_distances(points: Tensor) -> Tensor:
@@ -15,6 +19,8 @@ def mahalanobis_distances(points: Tensor) -> Tensor:
     times the point's leverage, which the smaller of the two Gram matrices gives.
     """
     shots, width = points.shape[1:]
+    if shots <= width and _are_independent(points):
+        return points.new_full(points.shape[:2], (shots - 1) / math.sqrt(shots))
     points = points.double()
     centred = points - points.mean(1, keepdim=True)
     gram = centred @ centred.mT if shots <= width else centred.mT @ centred
@@ -27,11 +33,34 @@ def mahalanobis_distances(points: Tensor) -> Tensor:
     return ((shots - 1) * leverage).sqrt()
 
 
+def _are_independent(points: Tensor) -> bool:
+    """Whether no point is near the flat that its class-mates span. All are then equally far.
+
+    That is the usual case, and far cheaper to test than to solve.
+    """
+    edges = points[:, 1:] - points[:, :1]
+    gram = edges @ edges.mT  # [classes, shots - 1, shots - 1]
+    squared_lengths = gram.diagonal(dim1=1, dim2=2)
+    squared_lengths -= CLEARLY_INDEPENDENT * squared_lengths.sum(1, keepdim=True).clamp(min=1e-8)
+    return not torch.linalg.cholesky_ex(gram).info.any()
+
+
 class ClassMembers:
     """The support's rows as [classes, shots] blocks, one block for each class size."""
 
     def __init__(self, labels: Tensor) -> None:
         self.blocks = list(members_by_size(labels))
+        self._by_class, counts = labels.argsort(stable=True), labels.bincount()
+        self._starts = counts.cumsum(0) - counts
+
+    def weighted_sums(self, features: Tensor, weights: Tensor) -> Tensor:
+        """features: [support, width]. weights: [..., support]. Returns [..., classes, width]."""
+        support = len(features)
+        each = weights[..., self._by_class].flatten()
+        offsets = torch.arange(0, len(each), support, device=features.device)
+        rows, starts = self._by_class.repeat(len(offsets)), offsets[:, None] + self._starts
+        sums = embedding_bag(rows, features, starts.flatten(), mode="sum", per_sample_weights=each)
+        return sums.view(*weights.shape[:-1], len(self._starts), -1)
 
     def sample_weights(self, features: Tensor) -> Tensor:
         """pi of eq. 1. features: [support, width]. Returns [support], summing to 1 in each class."""

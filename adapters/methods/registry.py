@@ -15,32 +15,8 @@ from typing import Any, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 
 from adapters.methods.base import Adapter
+from adapters.methods.listing import BUILT_IN
 from featcache import FeatcacheError, first_fault, limits, name_some
-
-BUILT_IN = {
-    "zero-shot": "zero_shot:ZeroShot",
-    "linear-probe": "linear_probe:LinearProbe",
-    "tcla": "tcla:Tcla",
-    "simnl": "simnl:SimNL",
-    "scan": "scan:Scan",
-    "layer-ridge": "layer_ridge.method:LayerRidge",
-    "layer-ridge-pool": "layer_ridge.pool:LayerRidgePool",
-    "tip-adapter": "tip_adapter:TipAdapter",
-    "tip-adapter-f": "tip_adapter:TipAdapterF",
-    "ape": "ape:Ape",
-    "ape-t": "ape:ApeT",
-    "proker": "proker:ProKeR",
-    "gda": "gda:Gda",
-    "clip-adapter": "clip_adapter:ClipAdapter",
-    "taskres": "taskres:TaskRes",
-    "graph-adapter": "graph_adapter:GraphAdapter",
-    "ldc-pooled": "ldc:LdcPooled",
-    "coop": "prompt_learning.coop:CoOp",
-    "cocoop": "prompt_learning.cocoop:CoCoOp",
-    "prograd": "prompt_learning.prograd:ProGrad",
-    "biomedcoop": "prompt_learning.biomedcoop:BiomedCoOp",
-    "tpt": "prompt_learning.tpt:Tpt",
-}
 
 MethodArgument = str | Adapter | type[Adapter]
 Settings = Mapping[str, Mapping[str, Any]]
@@ -51,7 +27,7 @@ def built_in(name: str) -> type[Adapter]:
         close = difflib.get_close_matches(name, BUILT_IN, 2)
         hint = f"Did you mean {name_some(close)}?" if close else "`list_methods()` lists them."
         raise FeatcacheError(f"There is no method {name!r}. {hint}")
-    module, _, attribute = BUILT_IN[name].partition(":")
+    module, _, attribute = BUILT_IN[name].home.partition(":")
     return getattr(import_module(f"adapters.methods.{module}"), attribute)
 
 
@@ -62,7 +38,7 @@ def list_methods() -> dict[str, type[Adapter]]:
 
 def name_of(kind: type[Adapter]) -> str:
     home = f"{kind.__module__}:{kind.__qualname__}"
-    return next((n for n, h in BUILT_IN.items() if f"adapters.methods.{h}" == home), home)
+    return next((n for n, h in BUILT_IN.items() if f"adapters.methods.{h.home}" == home), home)
 
 
 @dataclass(frozen=True)
@@ -109,7 +85,7 @@ def choose(
     for argument in limits.listed(arguments):
         if isinstance(argument, str) and argument.lower() == "all":
             needs = {name: kind.needs for name, kind in list_methods().items()}
-            cached = [name for name, own in needs.items() if not (own.text_tower or own.pool)]
+            cached = [name for name, own in needs.items() if not (own.live_encoder or own.pool)]
             asked = {n: replace(_choice(n), through_all=True) for n in cached} | asked
         else:
             choice = _choice(argument)

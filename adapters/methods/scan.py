@@ -4,8 +4,9 @@ SimNL's two scores, with richer text and visual branches, negatives that name ea
 and a negative score that counts only among the classes a query is torn between.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -17,7 +18,8 @@ from adapters.episodes.task import Prompts, Task, Validation, class_means, class
 from adapters.methods.base import Saves
 from adapters.methods.dual import DUAL_STATE, DualClassifier
 from adapters.methods.dual_losses import text_losses
-from adapters.methods.dual_network import Cosines, Residuals, mix_texts
+from adapters.methods.dual_network import Cosines, Frozen, Residuals, mix_texts, positive_texts
+from adapters.methods.key_cache import support_keys
 from adapters.methods.prototypes import separability
 from adapters.methods.scan_network import ScanNetwork
 from adapters.methods.search import best_of
@@ -68,11 +70,12 @@ def hard_negative_loss(
 ) -> Tensor:
     """L_hn: a query should resemble "not c" for the wrong classes c that score highest.
 
-    positive: s+, [batch, classes]. cosines: with w-, [batch, classes]. labels: [batch].
+    positive: s+, [batch, classes]. cosines: with w-, [batch, classes]. labels: [batch]. All may
+    have [draws] in front.
     """
-    of_wrong_classes = positive.detach().scatter(1, labels[:, None], -torch.inf)
-    hardest = of_wrong_classes.topk(min(top_k, positive.shape[1] - 1)).indices  # [batch, k]
-    return relu(margin - cosines.gather(1, hardest)).mean()
+    of_wrong_classes = positive.detach().scatter(-1, labels[..., None], -torch.inf)
+    hardest = of_wrong_classes.topk(min(top_k, positive.shape[-1] - 1)).indices  # [batch, k]
+    return relu(margin - cosines.gather(-1, hardest)).mean((-2, -1))
 
 
 def contrastive_negatives(prompts: Prompts, literal: bool) -> Tensor:
@@ -120,7 +123,8 @@ class Scan(DualClassifier):
     paper = (
         "Not All Negatives Are Equal: Query-Adaptive Routing for Few-Shot Vision-Language Models"
     )
-    saves = Saves.of(*DUAL_STATE, "lambda_", "top_k_", "tau_")
+    saves = Saves.of(*DUAL_STATE, "top_k_", "tau_")
+    revision = 2
 
     top_k: PositiveInt = 3
     tau: PositiveFloat = 1.0
@@ -137,38 +141,6 @@ class Scan(DualClassifier):
     text_losses: bool = True
     literal: bool = False
 
-    def fit(self, task: Task) -> Self:
-        contrastive = self.contrastive and "contrastive" in task.prompts.sets
-        if contrastive:
-            negative_text = contrastive_negatives(task.prompts, self.literal)
-        else:
-            negative_text = task.prompts.classifier("negative")
-        frozen = self._start(task, negative_text)
-        self.lambda_, self.top_k_, self.tau_ = self.fusion, self.top_k, self.tau
-        if self.adaptive_lambda:
-            self.lambda_ = fisher_lambda(frozen.keys, mix_texts(frozen.texts), task)
-
-        network = ScanNetwork(
-            frozen,
-            task,
-            styles=self.styles,
-            attention=self.attention,
-            visual=self.visual_branch,
-            literal=self.literal,
-        )
-        self._train(task, network, before_step=lambda: self._add_attention_penalty(network))
-        if task.validation:
-            self._search(task.validation)
-        self.notes_ |= {
-            "negatives": "contrastive" if contrastive else "generic",
-            "alpha": self.alpha_,
-            "beta": self.beta_,
-            "lambda": self.lambda_,
-            "top_k": self.top_k_,
-            "tau": self.tau_,
-        }
-        return self
-
     def explain(self, features: Features) -> dict[str, Tensor]:
         """routes[a, b]: the routing weight on b, summed over queries whose best class is a."""
         if not self.routing:
@@ -177,6 +149,44 @@ class Scan(DualClassifier):
         queries, classes = positive.shape
         weights = confusion_weights(positive, self.top_k_, self.tau_)
         return {"routes": class_sums(weights, positive.argmax(1), classes) / queries}
+
+    def _start(self, task: Task) -> Frozen:
+        contrastive = self.contrastive and "contrastive" in task.prompts.sets
+        if contrastive:
+            negative_text = contrastive_negatives(task.prompts, self.literal)
+        else:
+            negative_text = task.prompts.classifier("negative")
+        fusion = self.fusion
+        if self.adaptive_lambda:
+            fusion = fisher_lambda(
+                support_keys(task), mix_texts(positive_texts(task.prompts)), task
+            )
+        frozen = self._frozen(task, negative_text, fusion)
+        self.top_k_, self.tau_ = self.top_k, self.tau
+        self.notes_["negatives"] = "contrastive" if contrastive else "generic"
+        return frozen
+
+    def _network(self, frozen: Frozen, tasks: Sequence[Task]) -> ScanNetwork:
+        return ScanNetwork(
+            frozen,
+            tasks,
+            styles=self.styles,
+            attention=self.attention,
+            attention_penalty=self.attention_penalty,
+            visual=self.visual_branch,
+            literal=self.literal,
+        )
+
+    def _finish(self, validation: Validation | None) -> None:
+        if validation:
+            self._search(validation)
+        self.notes_ |= {
+            "alpha": self.alpha_,
+            "beta": self.beta_,
+            "lambda": self.lambda_,
+            "top_k": self.top_k_,
+            "tau": self.tau_,
+        }
 
     def _predict(self, cosines: Cosines) -> Tensor:
         positive, negative = self.scores(cosines)
@@ -188,25 +198,19 @@ class Scan(DualClassifier):
         return torch.lerp(negative, positive, self.lambda_)
 
     def _loss(self, batch: Batch, queries: Tensor, network: Residuals) -> Tensor:
-        """Section 3.5's first four terms: L_pos + L_rank + 8 L_consist + L_hn."""
+        """Section 3.5: L_pos + L_rank + 8 L_consist + L_hn. The attention adds its own penalty."""
+        frozen = network.frozen
         text, cosines = network(queries)
-        positive, negative = self.scores(cosines)
-        trained_on = positive if self.literal else torch.lerp(negative, positive, self.lambda_)
+        positive, negative = self._scores_in_training(cosines, frozen)
+        trained_on = positive if self.literal else torch.lerp(negative, positive, frozen.fusion)
         loss = batch.cross_entropy(trained_on)
         if self.text_losses:
-            loss = loss + text_losses(queries, batch.labels, text, network.texts)
+            loss = loss + text_losses(cosines.text, batch.labels, text, frozen.texts)
         if self.hard_negatives:
             loss = loss + hard_negative_loss(
                 positive, cosines.negative_text, batch.labels, self.top_k, self.margin
             )
         return loss
-
-    def _add_attention_penalty(self, network: ScanNetwork) -> None:
-        """The gradient of the fifth term, gamma |theta|^2. Through autograd it is a third of a fit."""
-        if network.attention:
-            for weights in network.attention.parameters():
-                assert weights.grad is not None
-                weights.grad.add_(weights.detach(), alpha=2 * self.attention_penalty)
 
     def _search(self, validation: Validation) -> None:
         """Picks alpha, beta, k and tau. The paper estimates lambda, so that is never searched."""

@@ -1,17 +1,17 @@
 """SimNL: Enhancing Vision-Language Few-Shot Adaptation with Negative Learning."""
 
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from adapters.episodes.task import Task
+from adapters.episodes.task import Task, Validation
 from adapters.methods.base import Saves
 from adapters.methods.dual import DUAL_STATE, DualClassifier
 from adapters.methods.dual_losses import text_losses
-from adapters.methods.dual_network import Cosines, Residuals
+from adapters.methods.dual_network import Cosines, Frozen, Residuals
 from adapters.methods.search import best_of, steps_up_to
 from adapters.methods.training import Batch
 
@@ -28,23 +28,22 @@ class SimNL(DualClassifier):
 
     paper = "Zhang et al., WACV 2025"
     link = "https://arxiv.org/abs/2403.12964"
-    saves = Saves.of(*DUAL_STATE, "lambda_")
+    saves = Saves.of(*DUAL_STATE)
 
     fusion: Annotated[float, Field(ge=0, le=1)] = 0.75
 
-    def fit(self, task: Task) -> Self:
-        self.lambda_ = self.fusion
-        frozen = self._start(task, negative_text=task.prompts.classifier("negative"))
-        self._train(task, Residuals(frozen))
-        if task.validation:
+    def _start(self, task: Task) -> Frozen:
+        return self._frozen(task, task.prompts.classifier("negative"), self.fusion)
+
+    def _finish(self, validation: Validation | None) -> None:
+        if validation:
             candidates = (
                 ((beta, alpha, share), torch.lerp(negative, positive, share))
-                for beta, alpha, positive, negative in self._grid(task.validation)
+                for beta, alpha, positive, negative in self._grid(validation)
                 for share in (self.fusion, *LAMBDA_GRID)
             )
-            self.beta_, self.alpha_, self.lambda_ = best_of(candidates, task.validation.labels)
+            self.beta_, self.alpha_, self.lambda_ = best_of(candidates, validation.labels)
         self.notes_ |= {"alpha": self.alpha_, "beta": self.beta_, "lambda": self.lambda_}
-        return self
 
     def _predict(self, cosines: Cosines) -> Tensor:
         positive, negative = self.scores(cosines)
@@ -52,5 +51,6 @@ class SimNL(DualClassifier):
 
     def _loss(self, batch: Batch, queries: Tensor, network: Residuals) -> Tensor:
         text, cosines = network(queries)
-        loss = batch.cross_entropy(self._predict(cosines))
-        return loss + text_losses(queries, batch.labels, text, network.texts)
+        positive, negative = self._scores_in_training(cosines, network.frozen)
+        loss = batch.cross_entropy(torch.lerp(negative, positive, network.frozen.fusion))
+        return loss + text_losses(cosines.text, batch.labels, text, network.frozen.texts)

@@ -8,6 +8,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from adapters.episodes.task import Needs, Task
+from adapters.methods.optimisers import Adam
 from adapters.methods.training import Schedule, learn_class_vectors, learnt
 from adapters.methods.zero_shot import CosineClassifier
 
@@ -46,6 +47,6 @@ class TaskRes(CosineClassifier):
     def fit(self, task: Task) -> Self:
         network = TaskResidual(task.prompts.raw_means(), self.alpha)
         epochs = self.epochs or (100 if task.shots <= 4 else 200)
-        optimiser = torch.optim.Adam(network.parameters(), self.rate, weight_decay=5e-4)
+        optimiser = Adam(network.parameters(), self.rate, decay=5e-4)
         schedule = Schedule.of_epochs(task, epochs, 256, warm_up=True)
         return self.keep(learn_class_vectors(task, network, optimiser, schedule), task)

@@ -14,32 +14,35 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from adapters.episodes.features import Features, block_layers
-from adapters.episodes.task import Needs, Task, balanced_weights, class_means, class_sums
+from adapters.episodes.task import Needs, Task, balanced_weights, class_means
 from adapters.methods.base import Adapter, Saves
 from adapters.methods.class_bias import fit_temperature
 from adapters.methods.held_out import ENOUGH_PER_CLASS, held_out_folds
 from adapters.methods.prototypes import ClassMembers, separability
 from adapters.methods.search import validation_score
 from adapters.methods.text_alignment import aligned_text, visual_prototypes
+from adapters.methods.threads import on_one_thread_if_small
 from featcache import EMBEDDING, dot_products
 
 CONSERVATIVE_MODALITIES = ("ct", "mri")
 EPSILON = 1e-12
 MOST_FOLDS = 16
 ENOUGH_HELD_OUT = 2000
+LOGITS_AT_ONCE = 1_000_000
 RIDGES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 3.0)  # the paper's comes first, and wins a tie
 
 
 def residual_map(basis: Tensor, residual: Tensor, ridge: float) -> Tensor:
     """Map prototype responses to logit corrections (eq. 17 and 18).
 
-    basis, residual: float64 [support, classes]. Returns eta W, [classes, classes].
+    basis, residual: float64 [..., support, classes]. Returns eta W, [..., classes, classes].
     """
-    gram = basis.T @ basis
-    gram.diagonal().add_(ridge)
-    mapping = torch.cholesky_solve(basis.T @ residual, torch.linalg.cholesky(gram))  # eq. 17
+    gram = basis.mT @ basis
+    gram.diagonal(dim1=-2, dim2=-1).add_(ridge)
+    mapping = torch.cholesky_solve(basis.mT @ residual, torch.linalg.cholesky(gram))  # eq. 17
     predicted = basis @ mapping
-    eta = (residual * predicted).sum() / (predicted.square().sum() + EPSILON)  # eq. 18
+    agreement = (residual * predicted).sum((-2, -1), keepdim=True)
+    eta = agreement / (predicted.square().sum((-2, -1), keepdim=True) + EPSILON)  # eq. 18
     return eta * mapping
 
 
@@ -98,13 +101,15 @@ class Tcla(Adapter):
         super().__post_init__()
         self._left_out: Tensor | None = None
 
+    @on_one_thread_if_small
     def fit(self, task: Task) -> Self:
         mode = self.mode
         if mode == "auto":
             mode = "conservative" if task.modality in CONSERVATIVE_MODALITIES else "aggressive"
         conservative = mode == "conservative" and self.stage == "d"
 
-        sample_weights = self._select_layers(task)  # eq. 1 to 4
+        members = ClassMembers(task.labels)
+        sample_weights = self._select_layers(task, members)  # eq. 1 to 4
         self.text_ = self.zero_shot_scale * self._class_texts(task)  # eq. 8 to 11
         reliabilities = [self._reliability(task, layer, conservative) for layer in self.layers_]
         self.reliability_ = torch.stack(reliabilities)  # [layers, classes]
@@ -121,20 +126,18 @@ class Tcla(Adapter):
         # The layers, the sample weights and the text stay as they are.
         folds, known = held_out_folds(task.labels, task.groups, MOST_FOLDS)
         left_out = zero_shot.new_full((len(ridges), *zero_shot.shape), torch.nan)
-        for fold in _enough_folds(folds[known], task):
-            kept = folds != fold
+        at_once = max(LOGITS_AT_ONCE // zero_shot.numel(), 1)
+        for numbers in _enough_folds(folds[known], task).split(at_once) if known.any() else ():
+            kept = folds != numbers[:, None]  # [folds, support]
             prototypes = [
-                self._prototypes(task, rows, sample_weights[layer] * kept)
+                self._prototypes(members, rows, sample_weights[layer] * kept)
                 for layer, rows in zip(self.layers_, features, strict=True)
             ]
-            basis = self._support_basis(prototypes, features)
-            # A fold can take half of a rare class, whose other half must then weigh twice as much.
-            balance = (
-                task.balance[kept] if task.equal_classes else balanced_weights(task.labels[kept])
-            )
-            refitted = self._corrections(basis[kept], residual[kept], balance, strength, ridges)
-            out = ~kept & known
-            left_out[:, out] = zero_shot[out] + basis[out] @ refitted  # eq. 19
+            basis = self._support_basis(prototypes, features)  # [folds, support, classes]
+            balance = _balance_of_folds(task, kept)
+            refitted = self._corrections(basis, residual, balance, strength, ridges)
+            fold, image = (~kept & known).nonzero().T
+            left_out[:, image] = zero_shot[image] + (basis @ refitted)[:, fold, image]  # eq. 19
 
         scored = left_out[0, :, 0].isfinite()
         best = self._best_ridge(task, corrections, left_out[:, scored], task.labels[scored])
@@ -180,15 +183,14 @@ class Tcla(Adapter):
         chosen = self.layer_scores_.new_tensor([name in self.layers_ for name in self.candidates_])
         return {"layer_scores": self.layer_scores_, "layers_chosen": chosen}
 
-    def _select_layers(self, task: Task) -> dict[str, Tensor]:
+    def _select_layers(self, task: Task, members: ClassMembers) -> dict[str, Tensor]:
         """Eq. 1 to 4. Returns each layer's sample weights, [support]."""
         self.candidates_ = block_layers(task.support.taps, self.token)
-        members = ClassMembers(task.labels)
         sample_weights, prototypes, scores = {}, {}, []
         for layer in self.candidates_:
             features = task.support.unit(layer)
             sample_weights[layer] = members.sample_weights(features)
-            prototypes[layer] = self._prototypes(task, features, sample_weights[layer])
+            prototypes[layer] = self._prototypes(members, features, sample_weights[layer])
             scores.append(separability(normalize(prototypes[layer], dim=1)))  # eq. 2 and 3
         self.layer_scores_ = torch.stack(scores)
 
@@ -206,13 +208,13 @@ class Tcla(Adapter):
         self.layer_weights_ = normalize(chosen_scores, p=1, dim=0)  # omega of eq. 4
         return sample_weights
 
-    def _prototypes(self, task: Task, features: Tensor, weights: Tensor) -> Tensor:
-        """Eq. 1. features: [support, width]. weights: [support]. Returns [classes, width]."""
-        sums = class_sums(features * weights[:, None], task.labels, task.classes)
+    def _prototypes(self, members: ClassMembers, features: Tensor, weights: Tensor) -> Tensor:
+        """Eq. 1. features: [support, width]. weights: [..., support]. Returns [..., classes, width]."""
+        sums = members.weighted_sums(features, weights)
         if self.renormalise:
-            return normalize(sums, dim=1)
-        totals = class_sums(weights, task.labels, task.classes)
-        return sums / totals.clamp(min=EPSILON)[:, None]
+            return normalize(sums, dim=-1)
+        totals = members.weighted_sums(torch.ones_like(features[:, :1]), weights)
+        return sums / totals.clamp(min=EPSILON)
 
     def _class_texts(self, task: Task) -> Tensor:
         """t_c of eq. 11: [classes, width]."""
@@ -235,7 +237,7 @@ class Tcla(Adapter):
         return (task.counts - 1) / task.counts * (-self.gamma * spread).exp()
 
     def _basis(self, affinities: list[Tensor]) -> Tensor:
-        """Eq. 13. Each layer's affinities, and the result, are [classes, images]."""
+        """Eq. 13. Each layer's affinities, and the result, are [..., classes, images]."""
         basis = torch.zeros_like(affinities[0])
         conservative = bool((self.reliability_ < 1).any())
         layers = zip(affinities, self.layer_weights_, self.reliability_, strict=True)
@@ -248,9 +250,12 @@ class Tcla(Adapter):
         return basis
 
     def _support_basis(self, prototypes: list[Tensor], features: list[Tensor]) -> Tensor:
-        """K_S of eq. 15: [support, classes], from each chosen layer's prototypes and features."""
-        affinities = [dot_products(*pair) for pair in zip(prototypes, features, strict=True)]
-        return self._basis(affinities).T
+        """K_S of eq. 15: [..., support, classes], from each chosen layer's prototypes and features."""
+        affinities = [
+            dot_products(own.flatten(0, -2), rows).unflatten(0, own.shape[:-1])
+            for own, rows in zip(prototypes, features, strict=True)
+        ]
+        return self._basis(affinities).mT
 
     def _corrections(
         self,
@@ -260,12 +265,13 @@ class Tcla(Adapter):
         strength: float,
         ridges: Sequence[float],
     ) -> Tensor:
-        """mu eta W of eq. 19, for each lambda: [ridges, classes, classes]."""
+        """mu eta W of eq. 19, for each lambda: [ridges, ..., classes, classes]."""
         if self.stage != "d":  # the ablation adds the sharp basis as it is
-            return torch.eye(basis.shape[1], device=basis.device).repeat(len(ridges), 1, 1)
+            identity = torch.eye(basis.shape[-1], device=basis.device)
+            return identity.repeat(len(ridges), *basis.shape[:-2], 1, 1)
         # Weighted least squares, or the ridge would all but ignore a rare class. The weights are
         # all 1 for equal classes, which is the paper's case.
-        roots = balance.double().sqrt()[:, None]
+        roots = balance.double().sqrt()[..., None]
         mappings = [residual_map(roots * basis, roots * residual, ridge) for ridge in ridges]
         return strength * torch.stack(mappings).float()
 
@@ -292,10 +298,18 @@ class Tcla(Adapter):
         return int((torch.stack(losses) @ balanced_weights(labels)).argmin())
 
 
-def _enough_folds(folds: Tensor, task: Task) -> list[int]:
+def _enough_folds(folds: Tensor, task: Task) -> Tensor:
     """The first folds, until they hold enough images. folds: of those that can be held out."""
     numbers, sizes = folds.unique(return_counts=True)
     count = int((sizes.cumsum(0) < ENOUGH_HELD_OUT).sum()) + 1
     if not task.equal_classes:  # a rare class has one image in a fold, and its bias needs several
         count = max(count, ENOUGH_PER_CLASS)
-    return numbers[:count].tolist()
+    return numbers[:count]
+
+
+def _balance_of_folds(task: Task, kept: Tensor) -> Tensor:
+    """[folds, support]. A fold can take half of a rare class, whose other half must then weigh double."""
+    balance = task.balance * kept
+    for weights, own in () if task.equal_classes else zip(balance, kept, strict=True):
+        weights[own] = balanced_weights(task.labels[own])
+    return balance

@@ -19,8 +19,9 @@ from adapters.methods.key_cache import (
     support_keys,
     tuning_rows,
 )
+from adapters.methods.optimisers import AdamW
 from adapters.methods.search import steps_up_to
-from adapters.methods.training import Schedule, adamw, learnt, train
+from adapters.methods.training import Schedule, learnt, train
 
 CACHE_STATE = ("text_", "keys_", "labels_", "values_", "alpha_", "beta_")
 
@@ -129,7 +130,7 @@ class TipAdapterF(TipAdapter):
         pool = normalize(task.support.views(), dim=2)
         train(
             task,
-            adamw([self.keys_], self.rate, eps=1e-4, decay=0.01),
+            AdamW([self.keys_], self.rate, eps=1e-4, decay=0.01),
             Schedule.of_epochs(task, self.epochs, 256),
             lambda batch: batch.cross_entropy(self._score(batch.of(pool))),
             checkpoint_by=self.logits,

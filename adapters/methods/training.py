@@ -1,28 +1,25 @@
 """The one training loop."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import Task
+from adapters.episodes.task import Task, rows_of
+from adapters.methods.optimisers import Optimiser
 from adapters.methods.search import validation_score
 
 WARM_UP_RATE = 1e-5
 CHECKPOINTS = 50
 
-# The first optimiser imports seconds' worth of torch, which must not count in a run's fit time.
-torch.optim.SGD([torch.zeros(1)])
 
-
-@dataclass(frozen=True)
-class Batch:
-    """Support images by position, and a view of each."""
+class Batch(NamedTuple):
+    """Support images by position, and a view of each: [batch], or [draws, batch] for several."""
 
     images: Tensor
     views: Tensor
@@ -30,13 +27,14 @@ class Batch:
     balance: Tensor
 
     def of(self, pool: Tensor) -> Tensor:
-        """pool: [support, views, width]. Returns [batch, width]."""
-        return pool[self.images, self.views]
+        """pool: [..., support, views, width]. Returns [..., batch, width]."""
+        rows = self.images * pool.shape[-2] + self.views
+        return rows_of(pool.flatten(-3, -2), rows)
 
     def cross_entropy(self, logits: Tensor) -> Tensor:
-        """Weighted so that unequal classes count alike."""
-        losses = torch.nn.functional.cross_entropy(logits, self.labels, reduction="none")
-        return (losses * self.balance).mean()
+        """[..., batch, classes] to [...], weighted so that unequal classes count alike."""
+        of_own_class = logits.log_softmax(-1).gather(-1, self.labels[..., None])[..., 0]
+        return -(of_own_class * self.balance).mean(-1)
 
 
 @dataclass(frozen=True)
@@ -60,6 +58,12 @@ class Schedule:
             return WARM_UP_RATE
         return base * (1 + math.cos(math.pi * step / self.steps)) / 2
 
+    def checkpoints(self, task: Task) -> range:
+        """The steps after which the validation rows are scored, if there are any. The last is one."""
+        steps_per_epoch = len(task.labels) / self.batch_size
+        interval = math.ceil(max(steps_per_epoch, self.steps / CHECKPOINTS))
+        return range(self.steps - 1, -1, -interval) if task.validation else range(0)
+
 
 def learnt(initial: Tensor) -> nn.Parameter:
     """A parameter that starts as a copy of `initial`."""
@@ -74,60 +78,49 @@ def random_weights(
     return nn.Parameter(values.to(device))
 
 
-def adamw(
-    groups: Iterable[Tensor] | Iterable[dict], rate: float, eps: float, decay: float
-) -> torch.optim.AdamW:
-    return torch.optim.AdamW(groups, rate, eps=eps, weight_decay=decay, fused=True)
-
-
-def coop_sgd(parameters: Iterable[Tensor], rate: float) -> torch.optim.SGD:
-    """The optimiser of CoOp, and of the papers that build on its code."""
-    return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=5e-4)
+def descend(
+    optimisers: Sequence[Optimiser],
+    schedule: Schedule,
+    batches: Iterable[Batch],
+    loss: Callable[[Batch], Tensor],
+) -> Iterator[int]:
+    """Minimise `loss`, yielding each step's number after it. The parameters end detached."""
+    for step, batch in zip(range(schedule.steps), batches, strict=False):
+        with torch.enable_grad():
+            loss(batch).backward()
+        for optimiser in optimisers:
+            optimiser.step(schedule.rate(optimiser.rate, step))
+        yield step
+    for optimiser in optimisers:
+        for parameter in optimiser.parameters:
+            parameter.requires_grad_(False)
 
 
 def train(
     task: Task,
-    optimiser: torch.optim.Optimizer,
+    optimiser: Optimiser,
     schedule: Schedule,
     loss: Callable[[Batch], Tensor],
     *,
     checkpoint_by: Callable[[Features], Tensor] | None = None,
 ) -> None:
-    """Minimise `loss`, and leave the parameters detached.
-
-    With validation rows, `checkpoint_by` scores them, and the best checkpoint is kept.
-    """
-    groups = optimiser.param_groups
-    parameters = [parameter for group in groups for parameter in group["params"]]
-    base_rates = [group["lr"] for group in groups]
-    steps_per_epoch = len(task.labels) / schedule.batch_size
-    steps_per_checkpoint = math.ceil(max(steps_per_epoch, schedule.steps / CHECKPOINTS))
-    best: list[Tensor] = parameters
-    best_score = -1.0
-    for step, batch in enumerate(islice(_batches(task, schedule.batch_size), schedule.steps)):
-        for group, base in zip(groups, base_rates, strict=True):
-            group["lr"] = schedule.rate(base, step)
-        optimiser.zero_grad()
-        with torch.enable_grad():
-            loss(batch).backward()
-        optimiser.step()
-        steps_left = schedule.steps - 1 - step  # counted from the end, so that the last is scored
-        if checkpoint_by and task.validation and steps_left % steps_per_checkpoint == 0:
+    """With validation rows, `checkpoint_by` scores them, and the best checkpoint is kept."""
+    best, best_score = optimiser.parameters, -1.0
+    for step in descend([optimiser], schedule, batches_of(task, schedule.batch_size), loss):
+        if checkpoint_by and task.validation and step in schedule.checkpoints(task):
             with torch.no_grad():
                 score = validation_score(task.validation, checkpoint_by)
             if score >= best_score:
-                best = [parameter.detach().clone() for parameter in parameters]
+                best = [parameter.detach().clone() for parameter in optimiser.parameters]
                 best_score = score
-    for parameter, kept in zip(parameters, best, strict=True):
-        parameter.requires_grad_(False)
-        parameter.grad = None
+    for parameter, kept in zip(optimiser.parameters, best, strict=True):
         parameter.copy_(kept)
 
 
 def learn_class_vectors(
     task: Task,
     class_vectors: Callable[[], Tensor],
-    optimiser: torch.optim.Optimizer,
+    optimiser: Optimiser,
     schedule: Schedule,
 ) -> Tensor:
     """Train whatever lies behind a cosine classifier by cross-entropy. Returns its last vectors."""
@@ -140,7 +133,7 @@ def learn_class_vectors(
     return class_vectors()
 
 
-def _batches(task: Task, size: int) -> Iterator[Batch]:
+def batches_of(task: Task, size: int) -> Iterator[Batch]:
     """Epoch after epoch, each image once, in a view drawn afresh."""
     generator, device, count = task.generator(), task.labels.device, len(task.labels)
     while True:
@@ -150,3 +143,9 @@ def _batches(task: Task, size: int) -> Iterator[Batch]:
         # Even batches: a last one of a single image would break a batch norm.
         for images in order.tensor_split(math.ceil(count / size)):
             yield Batch(images, views[images], task.labels[images], task.balance[images])
+
+
+def batches_of_many(tasks: Sequence[Task], size: int) -> Iterator[Batch]:
+    """Each draw's own batches, stacked. The supports must be equally large."""
+    for batches in zip(*(batches_of(task, size) for task in tasks), strict=True):
+        yield Batch(*map(torch.stack, zip(*batches, strict=True)))

@@ -1,5 +1,7 @@
 """Figures of the layers that TCLA scores and chooses."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -38,7 +40,7 @@ def layer_maps(
     often = sorted(np.argsort(-times_chosen, kind="stable")[:MOST_LAYERS])
     layers = [tcla.runs[0].layers[at] for at in often if times_chosen[at]] + [EMBEDDING]
     with Cache(sample.cache) as cache:
-        maps = [_tsne(cache.features(layer, sample.rows[shown])) for layer in layers]
+        maps = _tsne([cache.features(layer, sample.rows[shown]) for layer in layers])
     figure, cells = panels(len(layers), 2.7, 2.5, per_row=3)
     for axes, layer, points in zip(cells, layers, maps, strict=True):
         for colour, c in zip(COLOURS, classes, strict=False):
@@ -50,13 +52,21 @@ def layer_maps(
     return figure
 
 
-def _tsne(features: np.ndarray) -> np.ndarray:
-    """[images, width] to [images, 2]."""
+def _tsne(layers: list[np.ndarray]) -> list[np.ndarray]:
+    """[images, width] to [images, 2], for each layer."""
     from sklearn.decomposition import PCA
     from sklearn.manifold import TSNE
     from sklearn.preprocessing import normalize
+    from threadpoolctl import threadpool_limits
 
-    unit = normalize(features.astype(np.float32))
-    reduced = PCA(min(50, *unit.shape), random_state=0).fit_transform(unit)
-    tsne = TSNE(perplexity=min(30, (len(unit) - 1) / 3), max_iter=500, random_state=0)
-    return tsne.fit_transform(reduced / (reduced.std() or 1))
+    def mapped(features: np.ndarray) -> np.ndarray:
+        unit = normalize(features.astype(np.float32))
+        reduced = PCA(min(50, *unit.shape), random_state=0).fit_transform(unit)
+        perplexity = min(20, (len(unit) - 1) / 3)
+        tsne = TSNE(perplexity=perplexity, max_iter=400, angle=0.8, random_state=0)
+        return tsne.fit_transform(reduced / (reduced.std() or 1))
+
+    # So few points gain nothing from more threads, so the layers have one each.
+    one_each = {"initializer": threadpool_limits, "initargs": (1, "openmp")}
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(**one_each) as threads:  # type: ignore[arg-type]
+        return list(threads.map(mapped, layers))

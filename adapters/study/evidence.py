@@ -9,7 +9,7 @@ import numpy as np
 from adapters.episodes.dataset import Dataset
 from adapters.scores.metrics import Answers
 from adapters.scores.needs import Suspect, suspects_of
-from adapters.study.runner import Fitted
+from adapters.study.jobs import Fitted
 from adapters.study.target import Target
 from featcache import records
 

@@ -13,7 +13,7 @@ from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import NO_ROWS, Episode
 from adapters.methods.zero_shot import ZeroShot
 from adapters.scores.logits import log_probabilities
-from adapters.study.runner import Fitted
+from adapters.study.jobs import Fitted
 from featcache import FeatcacheError
 
 log = logging.getLogger(__name__)

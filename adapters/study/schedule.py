@@ -9,7 +9,7 @@ from adapters.episodes.noise import with_label_noise
 from adapters.methods.base import Adapter
 from adapters.methods.registry import Choice
 from adapters.scores.needs import unmet_need
-from adapters.study.runner import Job
+from adapters.study.jobs import Job
 from adapters.study.target import Target
 from adapters.unlabelled.simulation import labelling_episodes
 from featcache import FeatcacheError
@@ -102,6 +102,8 @@ def plan_jobs(
 
 def _target_lacks(adapter: Adapter, dataset: Dataset, episode: Episode, target: Target) -> str:
     needs, scored = adapter.needs, target.dataset
+    if needs.images:  # if they have moved, say so before anything is trained
+        _ = dataset.token_maps, scored.token_maps
     if not set(dataset.layers_for(needs)) <= set(scored.cache.taps):
         return f"layers that {scored.cache.path} leaves out"
     if needs.query_views and not scored.query_views(target.query(episode)):

@@ -12,14 +12,15 @@ import numpy as np
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Pick, Sampler, ValidationMode
 from adapters.episodes.partition import Partition
-from adapters.methods.registry import BUILT_IN, Choice, on_each_encoder
+from adapters.methods.listing import BUILT_IN
+from adapters.methods.registry import Choice, on_each_encoder
 from adapters.scores.metrics import Answers, measure
 from adapters.study.conditions import describe_cache, draw_digest
 from adapters.study.evidence import evidence_of
+from adapters.study.jobs import Fitted, Job
 from adapters.study.log import RunKey, StudyLog
 from adapters.study.new_classes import NewClasses, harmonic_mean
 from adapters.study.results import Run
-from adapters.study.runner import Fitted, Job
 from adapters.study.schedule import draw_episodes, plan_jobs
 from adapters.study.target import Target
 from featcache import FeatcacheError, csv_text

@@ -11,10 +11,11 @@ from torch.nn.functional import one_hot, pad
 import featcache
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.task import balanced_weights
+from adapters.methods.layer_ridge.design import Design
 from adapters.methods.layer_ridge.pilot import RIDGES, STARTING_PRIOR_WEIGHTS
 from adapters.methods.layer_ridge.prior import COSINE_SCALE, prior_text
 from adapters.methods.layer_ridge.scaling import Scaling, depth_bands, layer_lengths
-from adapters.methods.layer_ridge.solvers import Design, solver_for
+from adapters.methods.layer_ridge.solvers import cheapest_solver
 from featcache import dot_products
 
 WIDTH = 1024
@@ -82,13 +83,14 @@ class Sketch:
         if not len(labels):
             return prior
 
-        def read(images: Tensor) -> Tensor:
-            return pad(self.vectors[labelled[images]], (0, 1), value=1.0)
+        def fill(images: Tensor, rows: Tensor) -> None:
+            rows[:, :-1], rows[:, -1] = self.vectors[labelled[images]], 1.0
 
-        alone = torch.arange(len(labels), device=labels.device)
-        design = Design(read, self.vectors.shape[1] + 1, 1, balanced_weights(labels), alone)
+        alone, width = torch.arange(len(labels), device=labels.device), self.vectors.shape[1] + 1
+        design = Design(fill, width, 1, balanced_weights(labels), groups=alone, order=alone)
+        solver = cheapest_solver(len(labels), width, classes)(design, RIDGES[0])
         residuals = one_hot(labels, classes) - 1 / classes - prior[labelled]
-        weights = solver_for(design, RIDGES[0]).weights(residuals)  # [width + 1, classes]
+        weights = solver.weights(residuals)  # [width + 1, classes]
         counts = torch.bincount(labels, minlength=classes).clamp(min=1)
         bias = weights[-1] - PENALTY_PER_LOG_COUNT * counts.log()
         return prior + dot_products(self.vectors, weights[:-1].T) + bias

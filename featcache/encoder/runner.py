@@ -4,7 +4,6 @@ import logging
 import platform
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from featcache.devices import device_name, exact_float32
 from featcache.encoder.tower import Tower
 from featcache.errors import FeatcacheError
-from featcache.kernels import has_kernels
+from featcache.kernels import HAS_AVX512, has_kernels
 from featcache.records import Provenance
 from featcache.rules import Preprocessing
 
@@ -21,8 +20,10 @@ log = logging.getLogger(__name__)
 
 PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 CUDA_BATCH, OTHER_ACCELERATORS_BATCH = 256, 32
-# A CPU is fastest while a batch's activations stay in its cache.
-CPU_IMAGES_PER_THREAD, CPU_TOKENS_PER_THREAD, LARGEST_CPU_BATCH = 2, 400, 32
+# A CPU is fastest while a batch's activations stay in its cache. torch's products, which serve
+# without AVX-512, rearrange the weights for each batch, and so want more rows.
+CPU_IMAGES_PER_THREAD, LARGEST_CPU_BATCH = 2, 32
+CPU_TOKENS_PER_THREAD = 400 if HAS_AVX512 else 800
 IMAGES_COMPARED = 8
 LIBRARIES = (
     "featcache",
@@ -36,21 +37,6 @@ LIBRARIES = (
 )
 # Only CUDA has an exception of its own for this.
 OUT_OF_MEMORY = ("out of memory", "invalid buffer size", "can't allocate memory")
-
-
-class Runner(Protocol):
-    """What the extraction loop asks of a tower. If it is `queued`, `start` returns at once."""
-
-    batch_size: int
-    precision: str
-    queued: bool
-
-    @property
-    def provenance(self) -> Provenance:
-        """Complete once a batch has been started."""
-
-    def start(self, pictures: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
-        """pictures: uint8 [height, width, 3]. The result waits for [pictures, all layers' widths]."""
 
 
 def pick_precision(name: str | None, device: torch.device) -> str:
@@ -121,6 +107,13 @@ class TowerRunner:
                 self.batch_size = max(1, min(self.batch_size, len(pictures)) // 2)
                 log.info(f"Out of memory; going on in batches of {self.batch_size}.")
 
+    @torch.no_grad()
+    @exact_float32()
+    def maps(self, pictures: Tensor, blocks: Sequence[int]) -> list[Tensor]:
+        """`Tower.maps`, as float16. Packing drops some tokens, so never mix this with `encode`."""
+        maps = self._tower.maps(self._pixels(pictures.to(self.device)), blocks)
+        return [values.half() for values in maps]
+
     def _start_on_cuda(
         self, pictures: Sequence[np.ndarray], upload: torch.cuda.Stream
     ) -> Callable[[], np.ndarray]:
@@ -141,8 +134,11 @@ class TowerRunner:
 
         return result
 
+    def _pixels(self, pictures: Tensor) -> Tensor:
+        return (pictures.permute(0, 3, 1, 2) - self._mean).div_(self._std)
+
     def _layers(self, pictures: Tensor, precision: str) -> list[Tensor]:
-        pixels = (pictures.permute(0, 3, 1, 2) - self._mean).div_(self._std)
+        pixels = self._pixels(pictures)
         reduced = precision != "float32" and not self._packed
         with torch.autocast(self.device.type, PRECISIONS[precision] if reduced else None, reduced):
             return list(self._tower.layers(pixels).values())

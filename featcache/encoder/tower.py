@@ -1,6 +1,6 @@
 """An image network, and how its blocks become layer features. Each family has a subclass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -56,17 +56,36 @@ class Tower:
         """Every layer's features, float32 [batch, width]. Each block is pooled as soon as it has run."""
         found: dict[str, Tensor] = {}
 
-        def keep(number: int, _block: nn.Module, _inputs: object, output: Tensor) -> None:
+        def keep(number: int, output: Tensor) -> None:
             for kind, values in self._pooled(output).items():
                 found[f"block{number:02d}/{kind}"] = values
 
-        hooks = [b.register_forward_hook(partial(keep, n)) for n, b in enumerate(self.blocks, 1)]
-        try:
-            embedding = self.embed(pixels)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        embedding = self._watched(pixels, keep)
         return {EMBEDDING: embedding.float(), **found}
+
+    def maps(self, pixels: Tensor, blocks: Sequence[int]) -> list[Tensor]:
+        """Before `pack`: the embedding, then those blocks' [batch, height, width, channels].
+
+        A transformer's tokens lie in one line.
+        """
+        found: dict[int, Tensor] = {}
+
+        def keep(number: int, output: Tensor) -> None:
+            if number in blocks:
+                found[number] = output[:, None] if self.tokens else output.movedim(1, 3)
+
+        embedding = self._watched(pixels, keep)
+        return [embedding, *(found[number] for number in blocks)]
+
+    @property
+    def embeds_maps(self) -> bool:
+        return self.projection() is not None
+
+    def embed_maps(self, maps: Tensor) -> Tensor:
+        """From maps shaped as the last block's into the text's space, with no final norm."""
+        projection = self.projection()
+        assert projection is not None
+        return maps.mean((1, 2)) @ projection[0]
 
     def head(self, layers: dict[str, Tensor]) -> HeadArrays | None:
         """The norm and matrix that alone turn the last block into the embedding, on these `layers`."""
@@ -86,6 +105,19 @@ class Tower:
                 parts |= {"projection": matrix, "projection_bias": bias}
                 return HeadArrays(norm.eps, {name: p.numpy().copy() for name, p in parts.items()})
         return None
+
+    def _watched(self, pixels: Tensor, keep: Callable[[int, Tensor], None]) -> Tensor:
+        """The embedding. Each block's number, from 1, and its output go to `keep`."""
+
+        def hook(number: int, _block: nn.Module, _inputs: object, output: Tensor) -> None:
+            keep(number, output)
+
+        hooks = [b.register_forward_hook(partial(hook, n)) for n, b in enumerate(self.blocks, 1)]
+        try:
+            return self.embed(pixels)
+        finally:
+            for handle in hooks:
+                handle.remove()
 
     def _pooled(self, output: Tensor) -> dict[str, Tensor]:
         if self.tokens is None:

@@ -10,11 +10,10 @@ from pathlib import Path
 from featcache.atomic import CannotWriteError, OvertakenError, remove_abandoned
 from featcache.catalogue.catalogue import Catalogue, check_losses
 from featcache.encoder.loading import LoadedEncoder
-from featcache.encoder.runner import Runner
 from featcache.errors import FeatcacheError
 from featcache.extraction.inventory import Inventory
 from featcache.extraction.plan import Plan, facts_in
-from featcache.extraction.stream import Rows, Timing, encode_files
+from featcache.extraction.stream import Rows, Runner, Timing, encode_files
 from featcache.pixels.reader import Request
 from featcache.prompts.embed import embed_sets
 from featcache.prompts.sets import PromptSets

@@ -10,24 +10,20 @@ from pathlib import Path
 from featcache import home
 from featcache.catalogue.catalogue import Catalogue
 from featcache.catalogue.census import Census, take_census
-from featcache.devices import device_name, pick_device
-from featcache.encoder.loading import layer_widths, load
-from featcache.encoder.runner import TowerRunner, pick_precision
 from featcache.errors import FeatcacheError, name_some
 from featcache.extraction import options
-from featcache.extraction.build import Builder
 from featcache.extraction.lookahead import report_remarks
 from featcache.extraction.plan import Plan
 from featcache.extraction.preview import draw_preview
-from featcache.extraction.shards import Shard, find_shard, meeting_of_ranks
+from featcache.extraction.shards import find_shard
+from featcache.extraction.unchanged import names_the_same, unchanged_catalogue
 from featcache.limits import MAX_VIEWS, MAX_WORKERS, listed, require_within
 from featcache.outputs import check_outputs
 from featcache.pixels.reader import Reader
 from featcache.prompts.choose import choose_prompts
-from featcache.prompts.embed import count_cuts
 from featcache.prompts.sets import PromptSets
 from featcache.records import Columns, DatasetInfo, GroupSource
-from featcache.rules import Resize
+from featcache.rules import Preprocessing, Resize
 from featcache.sources.source import read_source, wording_notes
 from featcache.store.cache import Cache
 
@@ -132,8 +128,6 @@ def extract(
     if preview and Path(preview).suffix.lower() != ".png":
         raise FeatcacheError(f"`preview={preview}`: the name must end in .png.")
     share, target = find_shard(shard), Path(output) if output else None
-    on = pick_device("cpu" if dry_run else device, insist=True)
-    precision = pick_precision(precision, on)
     prompt_files = listed(prompts)
     written = None if dry_run else target
     check_outputs(
@@ -168,39 +162,53 @@ def extract(
         log.warning(note)
     pixels = options.pixel_rules(before, found.manifest, bands=bands, range=range, window=window)
     view_info = options.view_info(before, views, test_views, view_area)
-    chosen = options.chosen_encoders(
-        before, found.manifest, listed(model), tuned_from, said, target
-    )
+    names = options.encoder_names(before, found.manifest, listed(model))
+    resize = said.resize or (found.manifest.resize if found.manifest else None)
+    recorded = before.encoders if before else []
 
-    loaded = [] if dry_run else [load(*encoder, pixels) for encoder in chosen]
-    loaded.sort(key=lambda encoder: encoder.text is None)  # the prompts belong to the first
-    inputs = [e.info.identity.preprocessing for e in loaded] or [each for _, each in chosen]
-    reader = Reader(found.listing.storage, pixels, inputs, view_info.recipe)
-    plan = Plan(found.listing, reader, view_info, dataset.train_per_class, drop_missing, workers)
-    if dry_run or target is None:
+    def plan_for(inputs: list[Preprocessing]) -> Plan:
+        reader = Reader(found.listing.storage, pixels, inputs, view_info.recipe)
+        limit = dataset.train_per_class
+        return Plan(found.listing, reader, view_info, limit, drop_missing, workers)
+
+    is_plain_rerun = not share and precision in (None, "auto") and names_the_same(names, recorded)
+    if before and written and is_plain_rerun:
+        inputs = [encoder.identity.preprocessing for encoder in recorded]
+        if all(resize in (None, each.resize) for each in inputs):
+            with Cache(written) as earlier:
+                catalogue = unchanged_catalogue(earlier, plan := plan_for(inputs), dataset, sets)
+            if catalogue:
+                log.info(f"Encoded 0 images: {written} is up to date.")
+                return _finish_cache(plan, dataset, catalogue, preview, written, 0)
+
+    from featcache.extraction import encoding  # with torch, which takes seconds
+
+    encoders = encoding.Encoders(names, recorded, tuned_from, resize, target)
+    if written is None:
+        plan = plan_for(encoders.inputs)
         with _open_earlier(None if overwrite else target) as earlier:
             catalogue = _rehearse(plan, earlier)
-        size = _expected_bytes(plan, catalogue, sets, [layer_widths(*each) for each in chosen])
+        size = _expected_bytes(plan, catalogue, sets, encoders.layer_widths())
         return _finish(plan, dataset, catalogue, preview, None, 0, size)
 
-    text = loaded[0].text
-    sets = count_cuts(sets, dataset.classes, text.to(on)) if text else {}
-    runners = [
-        TowerRunner(e.tower, e.info.identity.preprocessing, on, precision, batch_size)
-        for e in loaded
-    ]
-    names = ", ".join(encoder.info.name for encoder in loaded)
-    log.info(f"Encoding with {names} on {device_name(on)}, in {precision}.")
-    builder = Builder(target, loaded, runners, dataset, sets, overwrite)
-    catalogue = _build(builder, plan, share)
+    builder = encoders.builder(
+        written,
+        dataset,
+        sets,
+        pixels,
+        device=device,
+        precision=precision,
+        batch_size=batch_size,
+        overwrite=overwrite,
+    )
+    plan = plan_for([encoder.info.identity.preprocessing for encoder in builder.encoders])
+    catalogue = encoding.build(builder, plan, share)
     if plan.owns:
         census = take_census(catalogue.images, dataset.classes, catalogue.skipped)
         for loss in census.losses() if share and not share.under_torchrun else ():
             log.warning(loss)
         return Extraction(None, census, builder.timing.rows, 0)
-    home.remember_place(f"images:{target.resolve()}", str(found.listing.root.resolve()))
-    size = target.stat().st_size
-    return _finish(plan, dataset, catalogue, preview, target, builder.timing.rows, size)
+    return _finish_cache(plan, dataset, catalogue, preview, written, builder.timing.rows)
 
 
 def _open_earlier(output: Path | None) -> AbstractContextManager[Cache | None]:
@@ -210,30 +218,6 @@ def _open_earlier(output: Path | None) -> AbstractContextManager[Cache | None]:
         )
     except FeatcacheError as error:
         raise FeatcacheError(f"{error} To replace it, pass `overwrite`.") from None
-
-
-def _build(builder: Builder, plan: Plan, share: Shard | None) -> Catalogue:
-    plan.owns = share.owns if share else None
-    try:
-        catalogue = builder.build(plan)
-        if share and share.under_torchrun:
-            with meeting_of_ranks(share, builder.output) as assembles:
-                if assembles:
-                    plan.owns = None
-                    catalogue = builder.build(plan)
-    except KeyboardInterrupt:
-        kept = " Finished work is kept, and the same command resumes." * builder.has_parts()
-        log.warning(f"Stopped.{kept}")
-        raise
-    finally:
-        report_remarks(plan.remarks)
-    timing = builder.timing
-    log.info(
-        f"Encoded {timing.rows:,} images" + (f" at {timing.verdict()}" if timing.rows else ".")
-    )
-    if share and not share.under_torchrun:
-        log.info("When every shard is done, run the same command without `shard` to assemble.")
-    return catalogue
 
 
 def _rehearse(plan: Plan, earlier: Cache | None) -> Catalogue:
@@ -256,6 +240,18 @@ def _expected_bytes(
     table_bytes = len(images) * (150 + max(map(len, images.path)))
     sentences = sum(len(found.sentences) for found in sets.values())
     return rows * row_bytes + table_bytes + sentences * 4 * widths[0]["embedding"]
+
+
+def _finish_cache(
+    plan: Plan,
+    dataset: DatasetInfo,
+    catalogue: Catalogue,
+    preview: str | Path | None,
+    output: Path,
+    encoded: int,
+) -> Extraction:
+    home.remember_place(f"images:{output.resolve()}", str(plan.source_listing.root.resolve()))
+    return _finish(plan, dataset, catalogue, preview, output, encoded, output.stat().st_size)
 
 
 def _finish(

@@ -6,11 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from featcache.encoder.loading import resolve, resolve_recorded
-from featcache.encoder.protocol import Encoder
-from featcache.errors import FeatcacheError
 from featcache.records import CacheHeader, Columns, DatasetInfo, SourceOptions, ViewInfo
-from featcache.rules import PixelRules, Preprocessing
+from featcache.rules import PixelRules
 from featcache.sources.listing import folded, readable
 from featcache.sources.manifests import Manifest
 from featcache.sources.source import Source, class_names
@@ -55,25 +52,11 @@ def view_info(
     return validated(ViewInfo, info, "The views")
 
 
-def chosen_encoders(
-    before: CacheHeader | None,
-    manifest: Manifest | None,
-    names: Sequence[str | Path],
-    tuned_from: str | None,
-    said: SourceOptions,
-    owner: object,
-) -> list[tuple[Encoder, Preprocessing]]:
-    recorded = before.encoders if before else []
-    if names or not recorded:
-        names = names or [(manifest and manifest.model) or DEFAULT_MODEL]
-        tuned_from = tuned_from or next((e.tuned_from for e in recorded if e.tuned_from), None)
-        encoders = [resolve(str(name), tuned_from) for name in names]
-    else:
-        encoders = [resolve_recorded(info, owner) for info in recorded]
-    if len({(encoder.name, encoder.location) for encoder in encoders}) < len(encoders):
-        raise FeatcacheError("`model` names one encoder twice.")
-    resize = said.resize or (manifest.resize if manifest else None)
-    return [(encoder, encoder.preprocessing(resize)) for encoder in encoders]
+def encoder_names(
+    before: CacheHeader | None, manifest: Manifest | None, names: Sequence[str | Path]
+) -> Sequence[str | Path]:
+    """Empty if the earlier cache's encoders are meant."""
+    return names if names or before else [(manifest and manifest.model) or DEFAULT_MODEL]
 
 
 def dataset_info(

@@ -21,6 +21,8 @@ from featcache.store.cache import split_layers
 
 log = logging.getLogger(__name__)
 
+_last_used: dict[tuple, "ImageEncoder"] = {}
+
 
 class EncodedImages(NamedTuple):
     """layers: float16 [images, 1 + views, width] each, for the images with those hashes."""
@@ -61,6 +63,27 @@ class ImageEncoder:
             TowerRunner(encoder.tower, preprocessing, on, precision)
             for encoder, preprocessing in zip(loaded, self._inputs, strict=True)
         ]
+
+    @classmethod
+    def shared(
+        cls,
+        recorded: Sequence[EncoderInfo],
+        owner: object,
+        copies: Sequence[str],
+        device: str | None,
+        precision: str | None,
+    ) -> "ImageEncoder":
+        """The one that was last asked for, if it has the same weights and settings; else a new one."""
+        key = (
+            tuple(info.identity.model_dump_json() for info in recorded),
+            *copies,
+            device,
+            precision,
+        )
+        if key not in _last_used:
+            _last_used.clear()
+            _last_used[key] = cls(recorded, owner, copies, device, precision)
+        return _last_used[key]
 
     def encode(
         self, images: "QueryImages", views: int, recipe: ViewRecipe

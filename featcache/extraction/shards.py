@@ -9,8 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import distributed
-
 from featcache.errors import FeatcacheError
 
 POLL_SECONDS = 0.2
@@ -47,6 +45,8 @@ def meeting_of_ranks(shard: Shard, output: Path) -> Iterator[bool]:
     The others stay until it has: torchrun cannot restart a job that a node has left, and the node
     that leaves may be the one that holds the store.
     """
+    from torch import distributed
+
     store, _, _ = next(distributed.rendezvous("env://"))
     # Keys outlive a restart of the ranks, as do the parts that they stand for.
     encoded = [f"featcache/{output}/{rank}" for rank in range(shard.count)]

@@ -5,20 +5,35 @@ from collections import deque
 from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from featcache.encoder.runner import Runner
 from featcache.errors import FeatcacheError
 from featcache.extraction.workers import read_all, usual_workers
 from featcache.pixels.reader import Reader, Reading, Request
+from featcache.records import Provenance
 from featcache.reporting import progress
 from featcache.store.container import all_finite
 from featcache.store.parts import RowKey
 
 # Starting a process takes longer than decoding this many files.
 FEWEST_FILES_FOR_PROCESSES = 32
+
+
+class Runner(Protocol):
+    """What the extraction loop asks of a tower. If it is `queued`, `start` returns at once."""
+
+    batch_size: int
+    precision: str
+    queued: bool
+
+    @property
+    def provenance(self) -> Provenance:
+        """Complete once a batch has been started."""
+
+    def start(self, pictures: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
+        """pictures: uint8 [height, width, 3]. The result waits for [pictures, all layers' widths]."""
 
 
 class Rows(NamedTuple):

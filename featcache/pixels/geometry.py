@@ -4,10 +4,11 @@ import hashlib
 import math
 import struct
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from featcache.pixels.resample import resized
-from featcache.rules import Preprocessing, ViewRecipe
+from featcache.rules import CLEAN, Preprocessing, ViewRecipe
 
 WIDEST_ASPECT = 4 / 3
 CROP_ATTEMPTS = 10
@@ -70,3 +71,14 @@ def _uniforms(key: str) -> list[float]:
     return [
         word / 2**32 for word in struct.unpack_from("<5I", hashlib.sha256(key.encode()).digest())
     ]
+
+
+def encoder_input(
+    picture: Image.Image, preprocessing: Preprocessing, recipe: ViewRecipe, sha256: str, view: int
+) -> np.ndarray:
+    """uint8 [height, width, 3]: a numbered view of the picture with that hash, or the clean one."""
+    if view == CLEAN:
+        fitted = clean_view(picture, preprocessing)
+    else:
+        fitted = random_view(picture, preprocessing, recipe, sha256, view)
+    return np.asarray(fitted if fitted.mode == "RGB" else fitted.convert("RGB"))

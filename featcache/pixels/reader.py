@@ -13,9 +13,9 @@ from featcache.errors import UnreadableImageError
 from featcache.pixels.decode import decode_and_judge as decode
 from featcache.pixels.dicom import patient_code
 from featcache.pixels.fingerprint import fingerprint
-from featcache.pixels.geometry import clean_view, random_view
+from featcache.pixels.geometry import encoder_input
 from featcache.pixels.raster import RulesNeededError
-from featcache.rules import CLEAN, PixelRules, Preprocessing, ViewRecipe
+from featcache.rules import PixelRules, Preprocessing, ViewRecipe
 from featcache.sources.formats import VOLUME_SUFFIXES, is_dicom
 from featcache.sources.storage import Storage
 
@@ -89,10 +89,6 @@ class Reader:
         return Reading(path, facts, inputs, ordinary=ordinary, remark=remark)
 
     def _inputs(self, picture: Image.Image, sha256: str, view: int) -> list[np.ndarray]:
-        fitted = (
-            clean_view(picture, preprocessing)
-            if view == CLEAN
-            else random_view(picture, preprocessing, self.recipe, sha256, view)
-            for preprocessing in self.preprocessings
-        )
-        return [np.asarray(one if one.mode == "RGB" else one.convert("RGB")) for one in fitted]
+        return [
+            encoder_input(picture, each, self.recipe, sha256, view) for each in self.preprocessings
+        ]

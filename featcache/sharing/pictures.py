@@ -39,8 +39,11 @@ class Pictures:
             f"which folder or archive holds {self._images.path[0]!r}, with `root=DIR`."
         )
 
+    def whole(self, row: int) -> Image.Image:
+        return decode(self._bytes(row), self._rules)
+
     def open(self, row: int, longest_side: int) -> Image.Image:
-        picture = decode(self._bytes(row), self._rules)
+        picture = self.whole(row)
         picture.thumbnail((longest_side, longest_side))
         return picture
 

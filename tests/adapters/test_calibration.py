@@ -17,7 +17,7 @@ from adapters.methods.proker import ProKeR
 from adapters.methods.registry import built_in, configured
 from adapters.methods.zero_shot import ZeroShot
 
-CACHED = [name for name, kind in list_methods().items() if not kind.needs.text_tower]
+CACHED = [name for name, kind in list_methods().items() if not kind.needs.live_encoder]
 # So wide that each method gets about a third of its images wrong.
 SPREADS = {"layer-ridge": 7.0, "tcla": 3.5, "proker": 3.0, "linear-probe": 3.0}
 

@@ -8,11 +8,12 @@ from adapters import check_adapter, list_methods
 from adapters.episodes.synthetic import SyntheticSet
 from adapters.episodes.task import Sentences
 from adapters.methods.base import Needs, Saves
+from adapters.methods.listing import BUILT_IN
 from adapters.methods.registry import configured
 from adapters.methods.zero_shot import ZeroShot
 from featcache import FeatcacheError
 
-CACHED = {name: kind for name, kind in list_methods().items() if not kind.needs.text_tower}
+CACHED = {name: kind for name, kind in list_methods().items() if not kind.needs.live_encoder}
 GENTLE = ("clip-adapter", "graph-adapter")  # they stay too near the text to overturn it
 DEVICES = [
     "cpu",
@@ -135,6 +136,14 @@ def test_the_check_catches_a_broken_method(kind, says):
 @pytest.mark.parametrize("name", list_methods())
 def test_every_built_in_method_declares_what_it_saves(name):
     assert isinstance(vars(list_methods()[name]).get("saves"), Saves)
+
+
+@pytest.mark.parametrize("name", list_methods())
+def test_the_listing_says_what_the_class_does(name):
+    kind = list_methods()[name]
+    needs = [need.replace("_", " ") for need, needed in vars(kind.needs).items() if needed]
+    uses = ", ".join(need for need in needs if need not in ("labels", "text")) or "embedding"
+    assert BUILT_IN[name][1:] == (uses, kind.__doc__.splitlines()[0])
 
 
 @dataclass

@@ -6,16 +6,19 @@ import torch
 from sklearn.datasets import make_blobs
 from sklearn.preprocessing import scale
 
+import featcache
 from adapters.episodes.features import Features
 from adapters.episodes.synthetic import SyntheticSet
 from adapters.episodes.task import Prompts, Task
 from adapters.methods.calibration import fit_calibrated
 from adapters.methods.class_bias import fit_temperature
 from adapters.methods.held_out import held_out_folds
-from adapters.methods.layer_ridge import pilot, solvers
+from adapters.methods.layer_ridge import design, iterative, matrices, pilot, solvers
+from adapters.methods.layer_ridge.design import Design
+from adapters.methods.layer_ridge.iterative import IterativeSolver
 from adapters.methods.layer_ridge.method import LayerRidge
 from adapters.methods.layer_ridge.scaling import depth_bands
-from adapters.methods.layer_ridge.solvers import Design, FeatureSolver, KernelSolver
+from adapters.methods.layer_ridge.solvers import FeatureSolver, KernelSolver
 
 
 def accuracy(adapter, features, labels):
@@ -27,12 +30,14 @@ def unit(values):
     return values / np.linalg.norm(values, axis=-1, keepdims=True)
 
 
-@pytest.mark.parametrize("solver", [KernelSolver, FeatureSolver])
+@pytest.mark.parametrize("solver", [KernelSolver, FeatureSolver, IterativeSolver])
 @pytest.mark.parametrize("rows_at_once", [2048, 4], ids=["small groups", "groups past a block"])
-def test_both_solvers_give_the_ridge_and_its_refits_without_each_group(
+def test_every_solver_gives_the_ridge_and_its_refits_without_each_group(
     solver, rows_at_once, monkeypatch
 ):
-    monkeypatch.setattr(solvers, "ROWS_AT_ONCE", rows_at_once)
+    monkeypatch.setattr(design, "ROWS_AT_ONCE", rows_at_once)
+    monkeypatch.setattr(iterative, "SAMPLED_ROWS", 6)
+    monkeypatch.setattr(iterative, "TOLERANCE", 1e-11)
     generator = torch.Generator().manual_seed(0)
     rows, targets = (
         torch.randn(12, 2, 7, generator=generator),
@@ -40,9 +45,14 @@ def test_both_solvers_give_the_ridge_and_its_refits_without_each_group(
     )
     weights, groups = (
         torch.rand(12, generator=generator) + 0.5,
-        torch.tensor([0, 1, 1, 2, 3, 3, 3, 4, 0, 5, 3, 7]),
+        torch.tensor([0, 1, 1, 2, 3, 3, 3, 4, 0, 2, 3, 4]),
     )
-    found = solver(Design(lambda images: rows[images].flatten(0, 1), 7, 2, weights, groups), 0.3)
+    order = torch.randperm(12, generator=generator)
+
+    def fill(images, out):
+        out.copy_(rows[images].flatten(0, 1))
+
+    found = solver(Design(fill, 7, 2, weights, groups, order), 0.3)
 
     def ridge(kept):
         x, s = rows.flatten(0, 1), (weights * kept).repeat_interleave(2)[:, None] / 2
@@ -51,6 +61,50 @@ def test_both_solvers_give_the_ridge_and_its_refits_without_each_group(
     assert torch.allclose(found.weights(targets), ridge(1), atol=1e-4)
     refits = [targets[2 * at] - rows[at, 0] @ ridge(groups != groups[at]) for at in range(12)]
     assert torch.allclose(found.left_out(targets), torch.stack(refits), atol=1e-3)
+    assert torch.allclose(found.weights(targets), ridge(1), atol=1e-4)
+    assert torch.allclose(found.weights(2 * targets), 2 * ridge(1), atol=2e-4)
+
+
+def test_a_large_matrix_is_inverted_strip_by_strip(monkeypatch):
+    monkeypatch.setattr(matrices, "FLOAT64_UP_TO", 0)
+    monkeypatch.setattr(matrices, "ROWS_IN_A_STRIP", 4)
+    vectors = torch.randn(45, 60, generator=torch.Generator().manual_seed(0))
+    lower, steps = torch.eye(45), []
+    matrices.add_lower_gram(lower, vectors)
+    with featcache.on_progress(steps.append):
+        whitener = matrices.whitener_of(lower)
+    inverse = torch.linalg.inv(vectors @ vectors.T + torch.eye(45))
+    assert torch.allclose(whitener.T @ whitener, inverse, atol=1e-5)
+    assert torch.allclose(matrices.solve(whitener, vectors), inverse @ vectors, atol=1e-4)
+    assert steps[-1].done == steps[-1].total == 12
+
+
+@pytest.mark.parametrize("counts", [[200, 200, 200], [590, 9, 1]], ids=["equal", "rare classes"])
+def test_the_iterative_solver_gives_the_exact_ones_classifier(counts, monkeypatch):
+    data = SyntheticSet(3)
+    task = data.task(counts, LayerRidge.needs, spread=6)
+    query, _ = data.images([200] * 3, spread=6)
+    exact = LayerRidge(robust=False).fit(task)
+    monkeypatch.setattr(iterative, "SAMPLED_ROWS", 100)
+    monkeypatch.setattr(
+        "adapters.methods.layer_ridge.method.cheapest_solver", lambda *_: IterativeSolver
+    )
+    steps = []
+    with featcache.on_progress(steps.append):
+        found = LayerRidge(robust=False).fit(task)
+    difference = found.logits(query) - exact.logits(query)
+    assert 0 < difference.norm() < 0.1 * exact.logits(query).norm()
+    unknown = found.left_out_logits().isnan().any(1)
+    assert torch.equal(unknown, task.counts[task.labels] == 1) and steps[-2].done > 50
+
+
+def test_the_solver_is_exact_for_few_labels_and_linear_for_many():
+    chosen = {
+        labels: solvers.cheapest_solver(labels, 18_945, 10) for labels in (160, 5000, 100_000)
+    }
+    assert list(chosen.values()) == [KernelSolver, KernelSolver, IterativeSolver]
+    assert solvers.cheapest_solver(100_000, 513, 10) is FeatureSolver
+    assert solvers.cheapest_solver(16_000, 18_945, 1000) is KernelSolver
 
 
 @pytest.mark.parametrize("counts", [[2, 5, 3], [150, 160, 20]], ids=["kernel form", "feature form"])

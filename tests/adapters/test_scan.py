@@ -10,10 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import layer_norm, normalize
 
+import adapters
 from adapters.episodes.synthetic import SyntheticSet
 from adapters.episodes.task import Sentences
+from adapters.methods import dual, dual_network
 from adapters.methods.dual_losses import consistency_loss, rank_loss
-from adapters.methods.dual_network import Classifiers, Cosines, ShiftedKeys, negative_keys
+from adapters.methods.dual_network import Classifiers, Cosines, Frozen, ShiftedKeys, negative_keys
 from adapters.methods.scan import (
     Scan,
     contrastive_negatives,
@@ -21,7 +23,7 @@ from adapters.methods.scan import (
     hard_negative_loss,
     route,
 )
-from adapters.methods.scan_network import ScanNetwork
+from adapters.methods.scan_network import ScanNetwork, VisualBranch
 from adapters.methods.simnl import SimNL
 from featcache import kernels
 
@@ -126,30 +128,75 @@ def test_a_negative_key_averages_the_other_classes_keys_of_the_same_rank():
 @pytest.mark.parametrize("literal", [False, True])
 def test_the_branches_are_section_3_3(literal):
     task, _ = example()
-    frozen = Scan()._start(task, task.prompts.classifier("negative"))
-    net = ScanNetwork(frozen, task, styles=8, attention=True, visual=True, literal=literal)
+    frozen = Scan()._start(task)
+    parts = {"styles": 8, "attention": True, "attention_penalty": 0, "visual": True}
+    net = ScanNetwork(Frozen(*(each[None] for each in frozen)), [task], literal=literal, **parts)
     with torch.no_grad():
         for at, weights in enumerate(net.positive_parameters()):
             weights += 0.3 * torch.randn(weights.shape, generator=torch.Generator().manual_seed(at))
-        first, second, bank = net.style.parameters()
-        w_q, w_k, w_v, w_o = net.attention.parameters()
-        keys = net.keys
+        first, second, bank = (weights[0] for weights in net.style.parameters())
+        w_q, w_kv, w_o = (weights[0] for weights in net.attention.parameters())
+        w_k, w_v = w_kv.chunk(2, 1)
+        projection = torch.eye(32) + net.visual.change[0].T @ net.visual.basis[0]
+        keys = frozen.keys
         for c in range(task.classes):
-            t = net.texts[0, c]
-            styled = t + net.on_texts[0, c] + ((t @ first).relu() @ second).softmax(0) @ bank
-            shares = ((keys @ w_k.T) @ (styled @ w_q) / math.sqrt(64)).softmax(0)
+            t = frozen.texts[0, c]
+            styled = t + net.on_texts[0, 0, c] + ((t @ first).relu() @ second).softmax(0) @ bank
+            shares = ((keys @ w_k) @ (styled @ w_q) / math.sqrt(w_q.shape[1])).softmax(0)
             attended = shares @ (keys @ w_v) @ w_o
-            assert torch.allclose(
-                net.adapted_texts()[0, c], attended + (not literal) * styled, atol=1e-4
-            )
-            own, v = keys[task.labels == c], keys[task.labels == c].mean(0)
-            adapted = unit(net.visual.projection.T @ layer_norm(v + net.on_keys[c], (32,)))
-            expected = (
-                adapted.expand_as(own) if literal else own + adapted - unit(layer_norm(v, (32,)))
-            )
-            moved, rows = net.adapted_keys(), task.labels == c
-            assert torch.allclose(moved.frozen[rows] + moved.shifts[c], expected, atol=1e-5)
-            assert torch.allclose(moved.unit()[rows], unit(expected), atol=1e-5)
+            expected = attended + (shares @ keys if literal else styled)
+            assert torch.allclose(net.adapted_texts()[0, 0, c], expected, atol=1e-4)
+            rows = task.labels == c
+            own, v = keys[rows], keys[rows].mean(0)
+            adapted = unit(projection @ layer_norm(v + net.on_keys[0, c], (32,)))
+            expected = adapted if literal else own + adapted - unit(layer_norm(v, (32,)))
+            assert torch.allclose(net.adapted_keys().unit()[0, rows], unit(expected), atol=1e-5)
+
+
+def test_the_visual_branch_can_send_the_prototypes_anywhere():
+    prototypes, wanted = unit(torch.randn(2, 1, 5, 32, generator=torch.Generator().manual_seed(0)))
+    branch = VisualBranch(prototypes)
+    enhanced = layer_norm(prototypes, (32,))
+    branch.change.data = torch.linalg.solve(enhanced @ branch.basis.mT, wanted - enhanced)
+    assert torch.allclose(branch(torch.zeros(1, 5, 32)), wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("validation", [False, True])
+@pytest.mark.parametrize("kind", [Scan, SimNL])
+def test_draws_learn_together_what_they_learn_alone(kind, validation, monkeypatch):
+    monkeypatch.setattr(dual, "BETA_GRID", [2.0])
+    data = SyntheticSet(3)
+    tasks = [
+        replace(data.task(counts, Scan.needs, 3, validation, spread=3), seed=seed)
+        for seed, counts in enumerate([(3, 3, 3), (1, 6, 2), (3, 3, 3)])
+    ]
+    options, (query, _) = {"steps": 12, "rate": 0.01, "batch_size": 4}, data.images([3] * 3)
+    together = [kind(**options) for _ in tasks]
+    kind.fit_many(together, tasks)
+    for fitted, task in zip(together, tasks, strict=True):
+        alone = kind(**options).fit(task)
+        assert torch.allclose(fitted.logits(query), alone.logits(query), atol=2e-3)
+        assert fitted.notes_ == alone.notes_
+
+
+def test_a_study_trains_its_draws_together_unless_a_subclass_has_its_own_fit(cache, monkeypatch):
+    sizes, fit_many = [], dual.DualClassifier.fit_many.__func__
+
+    def watched(kind, fitted, tasks):
+        sizes.append(len(tasks))
+        fit_many(kind, fitted, tasks)
+
+    class Own(Scan):
+        def fit(self, task):
+            return super().fit(task)
+
+    monkeypatch.setattr(dual.DualClassifier, "fit_many", classmethod(watched))
+    design = {"shots": [1, 2], "seeds": 3, "label_noise": [0, 0.3]}
+    together, alone = (adapters.adapt(cache, method=k(steps=3), **design) for k in (Scan, Own))
+    assert sizes == [6, 6] + [1] * 12
+    for ours, theirs in zip(together.runs, alone.runs, strict=True):
+        assert ours.draw == theirs.draw
+        assert ours.calibration_error == pytest.approx(theirs.calibration_error, abs=1e-4)
 
 
 def test_the_losses_are_as_written():
@@ -168,7 +215,7 @@ def test_the_losses_are_as_written():
         0.45 * (1 - unit(w) @ t) + 0.55 * (1 - unit(w) @ d)
         for w, t, d in zip(text, templates, described, strict=True)
     ]
-    assert rank_loss(queries, labels, text) == pytest.approx(float(sum(rank)) / 18, abs=1e-5)
+    assert rank_loss(positive, labels, text) == pytest.approx(float(sum(rank)) / 18, abs=1e-5)
     assert hard_negative_loss(positive, queries @ negative.T, labels, 2, 0.2) == pytest.approx(
         float(sum(hard)) / 12, abs=1e-5
     )
@@ -241,24 +288,26 @@ def test_every_switch_changes_the_result(switch):
     ).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("literal", [False, True])
-def test_the_short_cuts_in_training_learn_what_plain_autograd_does(literal, monkeypatch):
+@pytest.mark.parametrize(("literal", "few_classes"), [(False, 0), (False, 64), (True, 64)])
+def test_the_short_cuts_in_training_learn_what_plain_autograd_does(
+    literal, few_classes, monkeypatch
+):
     task, query = example()
-    options = {"steps": 10, "rate": 0.01, "attention_penalty": 0.01, "literal": literal}
+    options = {"steps": 10, "rate": 0.01, "literal": literal}
     monkeypatch.setattr(kernels, "SMALLEST_PRODUCT", 0)
-    found = Scan(**options).fit(task).logits(query)
+    monkeypatch.setattr(kernels, "HAS_AVX512", True)
+    monkeypatch.setattr(dual_network, "FEW_CLASSES", few_classes)
+    found = Scan(attention_penalty=0.01, **options).fit(task).logits(query)
 
     class Plain(Scan):
-        def _add_attention_penalty(self, network):
-            pass
-
         def _loss(self, batch, queries, network):
             penalty = sum(weights.square().sum() for weights in network.attention.parameters())
-            return super()._loss(batch, queries, network) + self.attention_penalty * penalty
+            return super()._loss(batch, queries, network) + 0.01 * penalty
 
-    monkeypatch.setattr(ShiftedKeys, "cosines", lambda keys, queries: keys.unit() @ queries.T)
-    monkeypatch.setattr(kernels._DotProducts, "apply", lambda rows, others: rows @ others.T)
-    assert torch.allclose(found, Plain(**options).fit(task).logits(query), atol=1e-3)
+    monkeypatch.setattr(ShiftedKeys, "cosines", lambda keys, queries: keys.unit() @ queries.mT)
+    monkeypatch.setattr(kernels, "HAS_AVX512", False)
+    expected = Plain(attention_penalty=0, **options).fit(task).logits(query)
+    assert torch.allclose(found, expected, atol=1e-3)
 
 
 def test_the_results_say_which_prompts_stood_in():

@@ -15,6 +15,18 @@ LAYOUTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def with_avx512(monkeypatch):
+    """oneDNN's products run on any x86, though they are used only where they are faster."""
+    monkeypatch.setattr(kernels, "HAS_AVX512", True)
+
+
+@pytest.mark.parametrize("draws", [1, 3])
+def test_each_draw_has_its_own_product(draws):
+    a, b = torch.randn(2, draws, 90, 80, generator=torch.Generator().manual_seed(0))
+    assert torch.allclose(dot_products(a, b), torch.einsum("drw,dow->dro", a, b), atol=1e-4)
+
+
 @pytest.mark.parametrize("shape", [(70, 130, 90), (1, 1000, 600), (600, 1000, 1), (800, 1, 800)])
 @pytest.mark.parametrize("first", LAYOUTS)
 def test_large_products_are_right_whatever_the_strides(first, shape):
@@ -45,5 +57,8 @@ def test_plain_torch_takes_over_if_a_private_operator_changes(operator, monkeypa
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86")
-def test_the_kernels_pass_their_own_check():
+@pytest.mark.parametrize("avx512", [False, True])
+def test_the_kernels_pass_their_own_check(avx512, monkeypatch):
+    monkeypatch.setattr(kernels, "HAS_AVX512", avx512)
+    monkeypatch.setattr(kernels, "_pass_self_check", kernels._pass_self_check.__wrapped__)
     assert kernels.has_kernels(torch.device("cpu"), torch.float32)

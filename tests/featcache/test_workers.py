@@ -13,7 +13,7 @@ import pytest
 
 import featcache
 from featcache import Cache, FeatcacheError
-from featcache.extraction import extract as extract_module
+from featcache.extraction import encoding
 from featcache.extraction.workers import read_all
 from featcache.pixels.reader import Reader, Request
 from featcache.rules import CLEAN, PixelRules, ViewRecipe
@@ -33,7 +33,7 @@ def test_every_row_reaches_its_place_and_the_encoder_never_waits_for_a_fetch(
     with Cache(cache) as opened:
         encoder = StandIn(sum(opened.taps.values()), batch_size=7, images_a_second=2000)
         preprocessing = opened.header.encoder.identity.preprocessing
-    monkeypatch.setattr(extract_module, "TowerRunner", lambda *_: encoder)
+    monkeypatch.setattr(encoding, "TowerRunner", lambda *_: encoder)
     monkeypatch.setattr(parts, "PART_BYTES", 4000)
     with monkeypatch.context() as here:
         here.setattr(Folder, "read", None)  # so the files are read by other processes

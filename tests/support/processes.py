@@ -13,7 +13,7 @@ BROWSER = next(
 
 def _context():
     context = multiprocessing.get_context("forkserver")
-    preloaded = ["featcache.extraction.extract", "featcache.encoder.open_clip.encoder", "cli"]
+    preloaded = ["featcache.extraction.encoding", "featcache.encoder.open_clip.encoder", "cli"]
     context.set_forkserver_preload(preloaded)
     return context
 

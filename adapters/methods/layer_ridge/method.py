@@ -7,18 +7,19 @@ from typing import Self
 import torch
 from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor
-from torch.nn.functional import pad
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import Needs, Task
 from adapters.methods.base import Adapter, Saves
 from adapters.methods.class_bias import fit_class_bias, fit_temperature, imbalance, scored_sample
 from adapters.methods.held_out import held_out_folds
+from adapters.methods.layer_ridge.design import Design
 from adapters.methods.layer_ridge.label_model import Verdict
 from adapters.methods.layer_ridge.pilot import RIDGES, Pilot, pilot_images
 from adapters.methods.layer_ridge.prior import TextPrior, prior_terms
 from adapters.methods.layer_ridge.scaling import Scaling, depth_bands, layer_lengths, unit_rows
-from adapters.methods.layer_ridge.solvers import Design, solver_for
+from adapters.methods.layer_ridge.solvers import cheapest_solver
+from adapters.methods.threads import on_one_thread_if_small
 from featcache import EMBEDDING, dot_products, limits
 
 MOST_ROWS_WITH_VIEWS = 4096
@@ -41,7 +42,7 @@ class LayerRidge(Adapter):
     """
 
     needs = Needs(layers=True, views=True, text=False, all_encoders=True)
-    revision = 2
+    revision = 3
     saves = Saves.of(
         "mean_",
         "gain_",
@@ -66,6 +67,7 @@ class LayerRidge(Adapter):
         self._left_out: Tensor | None = None
         self._suspects: list[tuple[int, int, float]] = []
 
+    @on_one_thread_if_small
     def fit(self, task: Task) -> Self:
         size = len(task.labels) * task.classes
         unit = "labels x classes (`shots` draws fewer labels)"
@@ -82,16 +84,17 @@ class LayerRidge(Adapter):
         self.notes_ = {"ridge": ridge, "views": support.view_count}
 
         # Step 4. A row is the standardised layers side by side, and then a constant.
-        folds, known = held_out_folds(task.labels, task.groups)
+        width, per_image = sum(support.taps.values()) + 1, 1 + support.view_count
+        kind = cheapest_solver(len(support) * per_image, width, task.classes)
+        folds, known = held_out_folds(task.labels, task.groups, kind.most_groups)
         intercept = INTERCEPT if known.any() else ONE_SHOT_INTERCEPT
-        widths = [support.taps[layer] for layer in lengths]
 
-        def read(images: Tensor) -> Tensor:
-            rows = scaling.rows(support.take(images), lengths)
-            return pad(rows, (0, 1), value=intercept)
+        def fill(images: Tensor, rows: Tensor) -> None:
+            scaling.rows(support.take(images), lengths, out=rows[:, :-1])
+            rows[:, -1] = intercept
 
-        design = Design(read, sum(widths) + 1, 1 + support.view_count, task.balance, folds)
-        solver = solver_for(design, ridge)
+        design = Design(fill, width, per_image, task.balance, folds, support.stored_order())
+        solver = kind(design, ridge)
         embeddings = (unit_rows(block, EMBEDDING) for _, block in support.blocks())
         prior_logits = torch.cat([self._prior_of_many([self], rows)[0].T for rows in embeddings])
 
@@ -104,6 +107,7 @@ class LayerRidge(Adapter):
         self.temperature_, self._left_out, self._suspects = None, None, []
         if known.any():
             misses = solver.left_out(residuals(beliefs))  # [support, classes]
+            known &= misses[:, 0].isfinite()
             left_out = beliefs - 1 / task.classes - misses
             beliefs = self._learn_from(
                 left_out.masked_fill_(~known[:, None], torch.nan), task, known

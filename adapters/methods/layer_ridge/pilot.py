@@ -1,6 +1,7 @@
 """Picks the band weights, the prior's weights and the ridge from the support alone."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,7 +9,8 @@ from torch import Tensor
 from adapters.episodes.task import Task, balanced_weights, rank_in_class
 from adapters.methods.held_out import held_out_folds
 from adapters.methods.layer_ridge.label_model import NOISE_RATES, TRUSTING_RATES, best_log_evidence
-from adapters.methods.layer_ridge.solvers import equal_sized_groups, inverse_of, left_out_residuals
+from adapters.methods.layer_ridge.matrices import inverse_of
+from adapters.methods.layer_ridge.solvers import equal_sized_groups, left_out_residuals
 
 PILOT_IMAGES = 800
 FEWEST_PILOT_SHOTS = 8
@@ -34,6 +36,11 @@ def pilot_images(task: Task) -> Tensor:
     classes = torch.randperm(task.classes, generator=task.generator())[:class_count].to(device)
     drawn = rank_in_class(task.labels, task.generator()) < shots
     return (drawn & torch.isin(task.labels, classes)).nonzero()[:, 0]
+
+
+def _own_blocks(matrix: Tensor, rows: Tensor) -> Tensor:
+    """[groups, size] to those rows' [groups, size, size] on the diagonal."""
+    return matrix[rows[:, :, None], rows[:, None]]
 
 
 @dataclass
@@ -84,7 +91,9 @@ class Pilot:
             if len(ridges) == 1 or not self._known.any():
                 return ridge, weights
             duals = inverse @ (self._targets - torch.tensordot(weights, self.priors, 1))
-            logits = self._targets - left_out_residuals(inverse, duals, members)
+            logits = self._targets - left_out_residuals(
+                partial(_own_blocks, inverse), duals, members
+            )
             rates = NOISE_RATES if robust else TRUSTING_RATES
             evidence = best_log_evidence(
                 logits[self._known].float(), self.labels[self._known], rates

@@ -10,9 +10,9 @@ from torch.nn.functional import one_hot, pad
 
 from adapters.episodes.task import Needs, Task, balanced_weights
 from adapters.methods.held_out import REFITS, held_out_folds
+from adapters.methods.layer_ridge.matrices import add_lower_gram, inverse_of
 from adapters.methods.layer_ridge.method import INTERCEPT, LayerRidge
 from adapters.methods.layer_ridge.scaling import Scaling
-from adapters.methods.layer_ridge.solvers import add_lower_gram, inverse_of
 
 ROUNDS = 3
 LAST_ROUNDS_SHARE, MOST_GUESSED, SPARE_PER_CLASS = 0.5, 450, 5
@@ -77,7 +77,7 @@ class LayerRidgePool(LayerRidge):
     """
 
     needs = Needs(layers=True, text=False, all_encoders=True, pool=True)
-    revision = 1
+    revision = 2
     saves = LayerRidge.saves
 
     def fit(self, task: Task) -> Self:

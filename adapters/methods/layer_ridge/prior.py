@@ -42,9 +42,11 @@ def prior_terms(priors: Sequence[TextPrior], embeddings: Tensor) -> Tensor:
 
     embeddings: unit [images, width]. Returns [2, draws, classes, images], centred over classes.
     """
-    vectors = [prior.text for prior in priors] + [prior.zero_shot for prior in priors]
-    products = dot_products(torch.cat(vectors), embeddings)  # one product serves every draw
-    cosines, zero_shot = products.view(2, len(priors), -1, len(embeddings))
+    vectors = torch.stack([torch.cat([prior.text, prior.zero_shot]) for prior in priors])
+    distinct = vectors[:1] if (vectors == vectors[0]).all() else vectors  # a study's draws share it
+    products = dot_products(distinct.flatten(0, 1), embeddings)
+    cosines, zero_shot = products.view(len(distinct), 2, -1, len(embeddings)).unbind(1)
     support_means = torch.stack([prior.support_mean for prior in priors])[:, :, None]
-    terms = torch.stack([COSINE_SCALE * (cosines - support_means), zero_shot.softmax(1)])
+    centred = COSINE_SCALE * (cosines - support_means)
+    terms = torch.stack([centred, zero_shot.softmax(1).expand_as(centred)])
     return terms.sub_(terms.mean(2, keepdim=True))

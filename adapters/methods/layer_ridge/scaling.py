@@ -70,6 +70,9 @@ class Scaling:
         mean, gain = {}, {}
         shares = balance / balance.sum()
         _, first_block = next(support.blocks())
+        if len(first_block) < len(support):
+            order = support.stored_order()
+            support, shares = support.take(order), shares[order]
         for layer in support.taps:
             # About the first image, since early layers vary too little for float32 about zero.
             origin = first_block.unit(layer)[0].clone()
@@ -85,16 +88,23 @@ class Scaling:
             gain[layer] = shrunk.clamp(min=1e-14).rsqrt()
         return cls(mean, gain)
 
-    def rows(self, images: Features, lengths: Mapping[str, float]) -> Tensor:
+    def rows(
+        self, images: Features, lengths: Mapping[str, float], out: Tensor | None = None
+    ) -> Tensor:
         """Standardised layers, each of its given length, side by side: [rows, their widths].
 
         Each image gives its own row, and then a row for each of its views.
         """
-        parts = []
-        for layer, length in lengths.items():
+        widths = [images.taps[layer] for layer in lengths]
+        if out is None:
+            out = torch.empty(
+                len(images) * (1 + images.view_count), sum(widths), device=images.device
+            )
+        for (layer, length), part in zip(lengths.items(), out.split(widths, 1), strict=True):
             standardised = (unit_rows(images, layer) - self.mean[layer]).mul_(self.gain[layer])
-            parts.append(normalize(standardised, dim=1).mul_(length))
-        return torch.cat(parts, 1)
+            norms = torch.linalg.vector_norm(standardised, dim=1, keepdim=True)
+            torch.mul(standardised, length / norms.clamp_(min=1e-12), out=part)
+        return out
 
 
 def unit_rows(images: Features, layer: str) -> Tensor:

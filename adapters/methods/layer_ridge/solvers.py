@@ -1,45 +1,29 @@
 """Weighted ridge regression with exact leave-one-group-out residuals, in either of its two forms.
 
 The kernel form holds rows x rows numbers, and the feature form width x width however many rows
-there are. Both give the same answer.
+there are. Both give the same answer. Where either would be slow, the iterative solver takes over.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from adapters.episodes.task import members_by_size
+from adapters.methods.held_out import REFITS
+from adapters.methods.layer_ridge.design import Design
+from adapters.methods.layer_ridge.iterative import SAMPLED_ROWS, IterativeSolver
+from adapters.methods.layer_ridge.matrices import (
+    FLOAT64_UP_TO,
+    add_lower_gram,
+    solve,
+    whitener_of,
+    with_progress,
+)
 from featcache import dot_products
 
-FLOAT64_UP_TO = 2048
-ROWS_AT_ONCE = 2048
-
-
-@dataclass(frozen=True)
-class Design:
-    """`read(images)` gives their `per_image` rows each. weights, groups: one for each image."""
-
-    read: Callable[[Tensor], Tensor]
-    width: int
-    per_image: int
-    weights: Tensor
-    groups: Tensor
-
-    def rows_of(self, images: Tensor) -> Tensor:
-        """[..., images] to [..., images x per_image]."""
-        offsets = torch.arange(self.per_image, device=images.device)
-        return (images[..., None] * self.per_image + offsets).flatten(-2)
-
-    def chunks(self) -> Iterator[Tensor]:
-        everything = torch.arange(len(self.groups), device=self.groups.device)
-        return iter(everything.split(max(1, ROWS_AT_ONCE // self.per_image)))
-
-    @property
-    def row_weights(self) -> Tensor:
-        """An image's rows share its weight."""
-        return self.weights.repeat_interleave(self.per_image) / self.per_image
+# For choosing a solver: its usual passes, and what reading a number costs, in arithmetic operations.
+USUAL_PASSES, COST_OF_READING = 10, 600
 
 
 def equal_sized_groups(groups: Tensor, most_images: int) -> Iterator[Tensor]:
@@ -48,48 +32,37 @@ def equal_sized_groups(groups: Tensor, most_images: int) -> Iterator[Tensor]:
         yield from members.split(max(1, most_images // members.shape[1]))
 
 
-def left_out_residuals(inverse: Tensor, duals: Tensor, members: Iterable[Tensor]) -> Tensor:
+def left_out_residuals(
+    blocks_of_inverse: Callable[[Tensor], Tensor], duals: Tensor, members: Iterable[Tensor]
+) -> Tensor:
     """What each group's rows would miss by, had the group not been fitted: (A_gg)^-1 alpha_g.
 
-    inverse: A, [rows, rows]. duals: alpha, [rows, classes]. members: [groups, size] blocks of rows.
+    duals: alpha, [rows, classes]. members: [groups, size] blocks of rows, for each of which
+    `blocks_of_inverse` gives A_gg, [groups, size, size], where A is the inverse of the kernel.
     """
     residuals = torch.empty_like(duals)
     for rows in members:
-        own_blocks = inverse[rows[:, :, None], rows[:, None]]  # [groups, size, size]
-        residuals[rows] = torch.linalg.solve(own_blocks, duals[rows])
+        residuals[rows] = torch.linalg.solve(blocks_of_inverse(rows), duals[rows])
     return residuals
 
 
-def add_lower_gram(gram: Tensor, vectors: Tensor) -> None:
-    """gram += vectors @ vectors.T, skipping the blocks above the diagonal, which Cholesky ignores."""
-    vectors = vectors.contiguous()  # on slices of a transpose, oneDNN is a hundred times slower
-    step = max(256, len(vectors) // 8)
-    for start in range(0, len(vectors), step):
-        end = start + step
-        gram[start:end, :end] += dot_products(vectors[start:end], vectors[:end])
-
-
-def inverse_of(matrix: Tensor) -> Tensor:
-    """Of a positive definite matrix."""
-    return torch.cholesky_inverse(torch.linalg.cholesky(matrix))
-
-
-def _factor(lower: Tensor) -> Tensor:
-    return torch.linalg.cholesky(lower.double() if len(lower) <= FLOAT64_UP_TO else lower)
-
-
 class KernelSolver:
-    """Holds all the rows, and factors K + ridge / weights."""
+    """Holds all the rows, and inverts the factor of K + ridge / weights."""
+
+    most_groups: int | None = None
 
     def __init__(self, design: Design, ridge: float) -> None:
         self._design = design
-        count = len(design.groups) * design.per_image
-        self._rows = design.weights.new_empty(count, design.width)
-        for images in design.chunks():
-            self._rows[design.rows_of(images)] = design.read(images)
+        images = torch.arange(len(design.groups), device=design.groups.device)
+        self._rows = design.weights.new_empty(len(images) * design.per_image, design.width)
+        size = design.images_at_once
+        blocks = zip(images.split(size), self._rows.split(size * design.per_image), strict=True)
+        for some, values in blocks:
+            design.fill(some, values)
         kernel = torch.diag(ridge / design.row_weights)
-        add_lower_gram(kernel, self._rows)
-        self._factor = _factor(kernel)
+        add_lower_gram(kernel, self._rows, "Comparing images")
+        self._whitener = whitener_of(kernel)
+        self._solved: tuple[Tensor, Tensor] | None = None
 
     def weights(self, targets: Tensor) -> Tensor:
         """targets: [rows, classes]. Returns [width, classes]."""
@@ -97,38 +70,48 @@ class KernelSolver:
 
     def left_out(self, targets: Tensor) -> Tensor:
         """[images, classes]: the residual of each image's first row, with its group left out."""
+
+        def blocks_of_inverse(rows: Tensor) -> Tensor:
+            columns = self._whitener.index_select(1, rows.flatten()).T.unflatten(0, rows.shape)
+            return dot_products(columns, columns)
+
         design = self._design
-        members = map(design.rows_of, equal_sized_groups(design.groups, ROWS_AT_ONCE))
-        inverse = torch.cholesky_inverse(self._factor)
-        residuals = left_out_residuals(inverse, self._duals(targets), members)
+        members = map(design.rows_of, equal_sized_groups(design.groups, design.images_at_once // 2))
+        residuals = left_out_residuals(blocks_of_inverse, self._duals(targets), members)
         return residuals[:: design.per_image].float()
 
     def _duals(self, targets: Tensor) -> Tensor:
-        return torch.cholesky_solve(targets.to(self._factor), self._factor)
+        if not (self._solved and torch.equal(self._solved[0], targets)):
+            self._solved = targets, solve(self._whitener, targets)
+        return self._solved[1]
 
 
 class FeatureSolver:
     """Factors X^T B X + ridge I, and streams the rows from the cache on each pass."""
 
+    most_groups: int | None = None
+
     def __init__(self, design: Design, ridge: float) -> None:
         self._design, self._roots = design, design.row_weights.sqrt()[:, None]
         scatter = torch.diag(design.weights.new_full((design.width,), ridge))
-        for images in design.chunks():
-            add_lower_gram(scatter, self._weighted(images).T)
+        for rows, values in design.blocks(design.order, "Fitting"):
+            add_lower_gram(scatter, values.mul_(self._roots[rows]).T)
         self._factor = _factor(scatter)
 
     def weights(self, targets: Tensor) -> Tensor:
-        moments = targets.new_zeros(self._design.width, targets.shape[1])
-        for images in self._design.chunks():
-            rows = self._design.rows_of(images)
-            moments.addmm_(self._weighted(images).T, self._roots[rows] * targets[rows])
+        design = self._design
+        weighted = design.row_weights[:, None] * targets
+        moments = targets.new_zeros(design.width, targets.shape[1])
+        for rows, values in design.blocks(design.order):
+            moments.addmm_(values.T, weighted[rows])
         return torch.cholesky_solve(moments.to(self._factor), self._factor).float()
 
     def left_out(self, targets: Tensor) -> Tensor:
         design, weights = self._design, self.weights(targets)
         residuals = targets.new_empty(len(design.groups), targets.shape[1])
-        for members in equal_sized_groups(design.groups, ROWS_AT_ONCE // design.per_image):
-            if members.numel() * design.per_image > max(ROWS_AT_ONCE, design.width // 2):
+        blocks = list(equal_sized_groups(design.groups, design.images_at_once))
+        for members in with_progress("Holding out", blocks):
+            if members.numel() > max(design.images_at_once, design.width // 2 // design.per_image):
                 residuals[members[0]] = self._without_large_group(members[0], targets, weights)
             else:
                 residuals[members] = self._without_small_groups(members, targets, weights)
@@ -137,7 +120,7 @@ class FeatureSolver:
     def _without_small_groups(self, members: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """(I - H_gg)^-1 times the fitted residuals. [groups, size] to [groups, size, classes]."""
         rows = self._design.rows_of(members)  # [groups, rows in each]
-        weighted = self._weighted(members.flatten())  # [rows, width]
+        weighted = self._design.read(members.flatten()).mul_(self._roots[rows.flatten()])
         predicted = (weighted @ weights).unflatten(0, rows.shape)
         misses = self._roots[rows] * targets[rows] - predicted  # [groups, rows in each, classes]
 
@@ -153,23 +136,27 @@ class FeatureSolver:
     def _without_large_group(self, images: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """Refit, since a group such as a whole hospital has more rows than there are features."""
         design = self._design
-        chunks = images.split(max(1, ROWS_AT_ONCE // design.per_image))
         scatter, pull = self._factor @ self._factor.T, torch.zeros_like(weights)
-        for chunk in chunks:
-            rows, weighted = design.rows_of(chunk), self._weighted(chunk)
+        for rows, values in design.blocks(images):
+            weighted = values.mul_(self._roots[rows])
             pull.addmm_(weighted.T, self._roots[rows] * targets[rows] - weighted @ weights)
             scatter.addmm_(weighted.T.to(scatter), weighted.to(scatter), alpha=-1)
         refitted = weights - torch.cholesky_solve(pull.to(scatter), _factor(scatter)).float()
-        misses = [
-            targets[design.rows_of(chunk)] - design.read(chunk) @ refitted for chunk in chunks
-        ]
+        misses = [targets[rows] - values @ refitted for rows, values in design.blocks(images)]
         return torch.cat(misses)[:: design.per_image]
 
-    def _weighted(self, images: Tensor) -> Tensor:
-        return self._design.read(images).mul_(self._roots[self._design.rows_of(images)])
+
+def _factor(lower: Tensor) -> Tensor:
+    return torch.linalg.cholesky(lower.double() if len(lower) <= FLOAT64_UP_TO else lower)
 
 
-def solver_for(design: Design, ridge: float) -> KernelSolver | FeatureSolver:
-    """Whichever has the smaller matrix."""
-    few_rows = len(design.groups) * design.per_image <= design.width
-    return KernelSolver(design, ridge) if few_rows else FeatureSolver(design, ridge)
+def cheapest_solver(
+    rows: int, width: int, classes: int
+) -> type[KernelSolver | FeatureSolver | IterativeSolver]:
+    """By their arithmetic, with the held-out scores. Of the exact two, that with the smaller matrix."""
+    in_kernel_form = rows**2 * (width + 2 * rows / 3)
+    in_feature_form = width**2 * (2 * rows + width / 3)
+    of_a_pass = rows * width * (COST_OF_READING + 4 * (1 + REFITS) * classes)
+    if USUAL_PASSES * of_a_pass + SAMPLED_ROWS**2 * width < min(in_kernel_form, in_feature_form):
+        return IterativeSolver
+    return KernelSolver if rows <= width else FeatureSolver

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn.functional import kl_div, mse_loss, normalize
 
 from adapters.episodes.task import Task
+from adapters.methods.optimisers import CoOpSgd
 from adapters.methods.prompt_learning.context import OPENING
 from adapters.methods.prompt_learning.coop import CoOp
-from adapters.methods.training import Batch, coop_sgd, learnt, train
+from adapters.methods.training import Batch, learnt, train
 
 
 def teacher_text(queries: Tensor, sentences: Tensor, tau: float) -> Tensor:
@@ -71,6 +72,6 @@ class BiomedCoOp(CoOp):
                 + self.distillation * divergence / task.classes
             )
 
-        train(task, coop_sgd([context], self.rate), schedule, loss)
+        train(task, CoOpSgd([context], self.rate), schedule, loss)
         self.notes_ = {"teacher": source}
         return self.keep(prompts(context), task)

@@ -13,6 +13,7 @@ from torch.nn.functional import normalize, relu
 from adapters.episodes.features import Features
 from adapters.episodes.task import Needs, Task
 from adapters.methods.base import Adapter, Saves
+from adapters.methods.optimisers import CoOpSgd
 from adapters.methods.prompt_learning.context import (
     OPENING,
     ContextPrompts,
@@ -20,7 +21,7 @@ from adapters.methods.prompt_learning.context import (
     required,
     vectors_of,
 )
-from adapters.methods.training import Batch, Schedule, coop_sgd, learnt, random_weights, train
+from adapters.methods.training import Batch, Schedule, learnt, random_weights, train
 
 PROMPTS_AT_ONCE = 256
 
@@ -78,7 +79,7 @@ class CoCoOp(Adapter):
 
         schedule = Schedule.of_epochs(task, self.epochs, 1, warm_up=True)
         announce("CoCoOp", lambda: prompts(self.context_), 2 * schedule.steps, per_image=1)
-        train(task, coop_sgd([self.context_, *meta_net.parameters()], self.rate), schedule, loss)
+        train(task, CoOpSgd([self.context_, *meta_net.parameters()], self.rate), schedule, loss)
         return self
 
     def logits(self, features: Features) -> Tensor:

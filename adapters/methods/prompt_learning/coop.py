@@ -9,8 +9,9 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from adapters.episodes.task import Needs, Task
+from adapters.methods.optimisers import CoOpSgd
 from adapters.methods.prompt_learning.context import ContextPrompts, announce, required, vectors_of
-from adapters.methods.training import Schedule, coop_sgd, learn_class_vectors, learnt
+from adapters.methods.training import Schedule, learn_class_vectors, learnt
 from adapters.methods.zero_shot import CosineClassifier
 
 
@@ -40,7 +41,7 @@ class CoOp(CosineClassifier):
     def fit(self, task: Task) -> Self:
         context = learnt(self._first_context(task))
         prompts, schedule = self._prepare(task, context, passes_per_step=2)
-        optimiser = coop_sgd([context], self.rate)
+        optimiser = CoOpSgd([context], self.rate)
         class_vectors = learn_class_vectors(task, lambda: prompts(context), optimiser, schedule)
         return self.keep(class_vectors, task)
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize, pad
 
 from adapters.episodes.task import Task
+from adapters.methods.optimisers import CoOpSgd
 from adapters.methods.prompt_learning.context import OPENING
 from adapters.methods.prompt_learning.coop import CoOp
-from adapters.methods.training import Batch, coop_sgd, learnt, train
+from adapters.methods.training import Batch, learnt, train
 
 
 def aligned_gradient(of_labels: Tensor, of_prior: Tensor, strength: float) -> Tensor:
@@ -53,5 +54,5 @@ class ProGrad(CoOp):
             # A linear function of the context, whose gradient is the aligned one.
             return (context * aligned_gradient(of_labels, of_prior, self.strength)).sum()
 
-        train(task, coop_sgd([context], self.rate), schedule, loss)
+        train(task, CoOpSgd([context], self.rate), schedule, loss)
         return self.keep(prompts(context), task)

@@ -10,7 +10,8 @@ import open_clip
 from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transform import PreprocessCfg, merge_preprocess_dict
 from open_clip.transformer import VisionTransformer
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from featcache.encoder.hub import explained
 from featcache.encoder.open_clip.resnet import ResNetTower
@@ -68,7 +69,7 @@ class OpenClipEncoder:
         return chosen_preprocessing(settings, resize, self.name)
 
     def load(self) -> Weights:
-        with explained(self.name):
+        with explained(self.name), _NoRandomWeights():
             network = self._network().eval().requires_grad_(False)
             text = OpenClipText(network, open_clip.get_tokenizer(self.open_clip_name), self.name)
         sha256, bias = weights_sha256(network), getattr(network, "logit_bias", None)
@@ -103,6 +104,15 @@ class OpenClipEncoder:
         network = open_clip.create_model(self.open_clip_name, load_weights=False, **options)
         open_clip.load_checkpoint(network, str(checkpoint), strict=True, weights_only=True)
         return network
+
+
+class _NoRandomWeights(TorchFunctionMode):
+    """Drawing them takes a second, and the checkpoint, which is loaded strictly, replaces them all."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_):
+            return kwargs["tensor"]
+        return function(*args, **kwargs or {})
 
 
 class _TimmTower(Tower):

@@ -17,6 +17,13 @@ class ResNetTower(Tower):
         self._stages = network.layer1, network.layer2, network.layer3, network.layer4
         super().__init__(network, [block for stage in self._stages for block in stage], None)
 
+    @property
+    def embeds_maps(self) -> bool:
+        return True
+
+    def embed_maps(self, maps: Tensor) -> Tensor:
+        return self.network.attnpool(maps.movedim(3, 1))
+
     def fuse(self) -> None:
         network = self.network
         for module in (network, *self.blocks):

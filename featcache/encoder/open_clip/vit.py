@@ -1,7 +1,7 @@
 """open_clip's vision transformer, and how it is made fast. The tests hold it to open_clip's own."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock
@@ -73,7 +73,7 @@ class _AttentionBlock(nn.Module):
         self._heads, self._norms = attention.num_heads, (block.ln_1, block.ln_2)
         self._pooled = pooled
         is_silu = isinstance(mlp.gelu, nn.SiLU)
-        self._fused = "swish" if is_silu else "none"
+        self._fused: Literal["none", "swish"] = "swish" if is_silu else "none"
         self._activation: nn.Module = nn.Identity() if is_silu else mlp.gelu
         self._into_attention = Linear(attention.in_proj_weight, attention.in_proj_bias, dtype)
         self._out_of_attention = Linear(

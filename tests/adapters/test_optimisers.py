@@ -1,0 +1,42 @@
+from functools import partial
+
+import pytest
+import torch
+
+from adapters.methods.optimisers import Adam, AdamW, CoOpSgd
+from adapters.methods.threads import one_thread_if
+
+OURS_AND_TORCHS = {
+    "Adam": (partial(Adam, decay=0.3), partial(torch.optim.Adam, weight_decay=0.3)),
+    "AdamW": (
+        partial(AdamW, eps=0.1, decay=0.3),
+        partial(torch.optim.AdamW, eps=0.1, weight_decay=0.3),
+    ),
+    "SGD": (CoOpSgd, partial(torch.optim.SGD, momentum=0.9, weight_decay=5e-4)),
+}
+
+
+@pytest.mark.parametrize("name", OURS_AND_TORCHS)
+def test_the_updates_are_those_of_torchs_optimisers(name):
+    start = torch.randn(4, 5, generator=torch.Generator().manual_seed(0))
+    found, expected = (start.clone().requires_grad_() for _ in range(2))
+    ours, torchs = OURS_AND_TORCHS[name]
+    ours, torchs = ours([found], 0.1), torchs([expected], 0.1)
+    for _ in range(6):
+        torchs.zero_grad()
+        (found.T.sin().sum() + expected.T.sin().sum()).backward()
+        ours.step(0.1)
+        torchs.step()
+    assert torch.allclose(found, expected, atol=1e-6) and not torch.allclose(found, start)
+
+
+def test_the_users_threads_come_back_after_a_small_fit_even_if_it_fails():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with pytest.raises(KeyboardInterrupt), one_thread_if(True):
+            assert torch.get_num_threads() == 1
+            raise KeyboardInterrupt
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)
