@@ -15,7 +15,7 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(VENV)/.product
+benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The features against the CPU's and open_clip's, then the speed. It stops if there is no usable GPU.
@@ -31,6 +31,6 @@ $(VENV)/.product: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.test $(VENV)/.lint $(VENV)/.benchmark: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e ".[$*]"
 	touch $@

@@ -9,8 +9,8 @@ from .evaluation.evaluation import evaluate as evaluate
 from .fitted.classifier import FewShotClassifier as FewShotClassifier
 from .fitted.fitting import fit as fit
 from .fitted.model import Model as Model
-from .fitted.model import load as load
-from .fitted.model import predict as predict
+from .fitted.predicting import load as load
+from .fitted.predicting import predict as predict
 from .fitted.predictions import Predictions as Predictions
 from .labelling.labeller import Labeller as Labeller
 from .methods.base import Adapter as Adapter

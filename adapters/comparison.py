@@ -1,7 +1,6 @@
 """`adapt`: several methods on the same draws."""
 
 import logging
-import os
 import platform
 from collections import Counter
 from collections.abc import Sequence
@@ -24,7 +23,7 @@ from adapters.study.results import Metric
 from adapters.study.runner import run_jobs
 from adapters.study.sweep import Design, Sweep
 from adapters.study.target import Target, outside_target
-from featcache import Cache, FeatcacheError, limits
+from featcache import AnyPath, Cache, FeatcacheError, limits
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +34,6 @@ FOR_LABELLING = ("layer-ridge",)
 DEFAULT_SEEDS = 5
 MOST_SEEDS = 10_000
 LIBRARIES = ("featcache", "torch", "numpy", "scipy", "scikit-learn", "h5py")
-
-AnyPath = str | os.PathLike[str]
 
 
 def adapt(

@@ -1,6 +1,5 @@
 """A finished study, from `adapt` or from the folders that it wrote."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
@@ -11,12 +10,10 @@ from adapters.study.log import StudyLog
 from adapters.study.results import Metric, Results
 from adapters.study.sweep import Sweep
 from adapters.study.tables import ScoreTable, dataset_tables, score_tables
-from featcache import FeatcacheError, limits
+from featcache import AnyPath, FeatcacheError, limits
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-AnyPath = str | os.PathLike[str]
 
 
 class Study(Results):

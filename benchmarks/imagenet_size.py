@@ -19,6 +19,9 @@ def run(bench: Bench) -> None:
             seconds, peak = command("adapt", cache, *options)
             (row,) = csv.DictReader((bench.scratch / "large/results.csv").read_text().splitlines())
             fit = float(row["fit_seconds"])
+            if bench.against and method == "layer-ridge":
+                theirs, _ = command("adapt", cache, *options, checkout=bench.against)
+                print(f"{method} is {theirs / seconds:.2f} times as fast as in {bench.against}")
             print(
                 f"{method}, {queries:,} queries: {seconds:.0f} s ({fit:.0f} s "
                 f"to fit), {peak / 1e9:.2f} GB; the cache is {cache.stat().st_size / 1e9:.2f} GB",

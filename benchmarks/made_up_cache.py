@@ -1,4 +1,4 @@
-"""A cache of any size, filled with a cloud of features a class."""
+"""A cache of any size. As in a real one, the classes overlap, and the layers say much the same."""
 
 import hashlib
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ RESNET_50 = {"embedding": 1024} | {
 VIT_B = {"embedding": 512} | {
     f"block{n:02d}/{kind}": 768 for n in range(1, 13) for kind in ("cls", "mean")
 }
-SPREAD = 4.0
+FACTORS, CLASS_SPREAD, NOISE = 256, 0.35, 0.5
 
 
 def encoder_of(layers: Mapping[str, int]) -> EncoderInfo:
@@ -34,29 +34,31 @@ def write_cache(
     train: int,
     test: int,
     labelled: bool = True,
+    first: int = 0,
 ) -> Path:
-    """`train` and `test` are images per class."""
+    """`train` and `test` are images per class. They are named by number, from `first`."""
     generator = torch.Generator().manual_seed(0)
     labels = np.arange(classes * (train + test)) % classes
-    names = np.array([str(row) for row in range(len(labels))], object)
+    names = np.array([str(first + row) for row in range(len(labels))], object)
     hashes = np.array([hashlib.sha256(name.encode()).hexdigest() for name in names], object)
     split = np.array(["train"] * classes * train + ["test"] * classes * test, object)
     images = ImageTable(
         names, hashes, np.where(labelled, labels, -1), split, np.full(len(labels), "", object)
     )
-    centres = {
-        layer: torch.randn(classes, width, generator=generator) for layer, width in layers.items()
+    centres = CLASS_SPREAD * torch.randn(classes, FACTORS, generator=generator)
+    factors = centres[labels] + torch.randn(len(labels), FACTORS, generator=generator)
+    strengths = torch.arange(1, FACTORS + 1).rsqrt()[:, None]
+    loadings = {
+        layer: strengths * torch.randn(FACTORS, width, generator=generator)
+        for layer, width in layers.items()
     }
-    text = centres["embedding"] + SPREAD * torch.randn(
-        classes, layers["embedding"], generator=generator
-    )
-    sentences = EmbeddedPrompts(
-        names[:classes], np.arange(classes), np.full(classes, -1), text.numpy()
-    )
+    text = (centres + torch.randn(centres.shape, generator=generator)) @ loadings["embedding"]
+    class_names = np.array([str(label) for label in range(classes)], object)
+    sentences = EmbeddedPrompts(class_names, np.arange(classes), np.full(classes, -1), text.numpy())
     prompts = dict.fromkeys(("templates", "negative"), sentences)
     header = CacheHeader(
         dataset=DatasetInfo(
-            name=path.stem, classes=[ClassName(label=n, wording=n) for n in names[:classes]]
+            name=path.stem, classes=[ClassName(label=n, wording=n) for n in class_names]
         ),
         encoder=encoder_of(layers),
         prompts=dict.fromkeys(prompts, PromptInfo(origin="default")),
@@ -65,7 +67,7 @@ def write_cache(
     with new_container(path, "cache", header, arrays) as writer:
         for layer, width in layers.items():
             for rows in torch.arange(len(labels)).split(2048):
-                values = torch.randn(len(rows), width, generator=generator).mul_(SPREAD)
-                values += centres[layer][labels[rows]] + 2
+                values = torch.randn(len(rows), width, generator=generator).mul_(NOISE)
+                values.addmm_(factors[rows], loadings[layer]).add_(2)
                 writer.put(f"visual/{layer}", rows.numpy(), values.half().numpy())
     return path

@@ -7,8 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from benchmarks.made_up_cache import RESNET_50, write_cache
 from featcache.encoder.runner import PRECISIONS
 from featcache.kernels import Linear, has_kernels
 from featcache.sources.files import find_images
@@ -42,6 +44,7 @@ class Bench:
     scratch: Path
     given_images: Path | None
     given_cache: Path | None
+    against: Path | None = None
     _peaks: dict[str, float] = field(default_factory=dict)
 
     def seconds(self, work: Callable[[], object]) -> float:
@@ -86,6 +89,10 @@ class Bench:
         numbered_copies(pictures, self.scratch / "photos", range(count))
         return self.scratch / "photos"
 
+    @cached_property
+    def eurosat(self) -> Path:
+        return self.given_cache or write_cache(self.scratch / "shape.h5", RESNET_50, 10, 100, 810)
+
     def afresh(self, work: Callable[..., float], *arguments: object) -> float:
         """work(self, *arguments) in a new process. A heap that earlier work has grown spares the
         baseline its page faults, which no user's script is spared.
@@ -114,12 +121,28 @@ def spread(values: list[float], form: str) -> str:
     return f"{statistics.median(values):{form}} (from {min(values):{form}} to {max(values):{form}})"
 
 
-def command(*arguments: object) -> tuple[float, int]:
+def import_torch() -> float:
+    """Seconds for a process that does nothing else: the unit of start-up."""
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-c", "import torch"], check=True)
+    return time.perf_counter() - started
+
+
+@contextmanager
+def busy_core() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            yield
+        finally:
+            other.kill()
+
+
+def command(*arguments: object, checkout: Path | None = None) -> tuple[float, int]:
     """Seconds, start-up included, and peak bytes of memory of one featcache command. Linux only."""
     with tempfile.NamedTemporaryFile("r") as peak:
         started = time.perf_counter()
         line = [sys.executable, "-c", MEASURED_COMMAND, peak.name, *map(str, arguments)]
-        ran = subprocess.run(line, capture_output=True, text=True)
+        ran = subprocess.run(line, capture_output=True, text=True, cwd=checkout)
         if ran.returncode:
             raise RuntimeError(ran.stderr)
         return time.perf_counter() - started, 1024 * int(peak.read())

@@ -31,6 +31,7 @@ from .extraction.queries import ImageEncoder as ImageEncoder
 from .extraction.queries import QueryImages as QueryImages
 from .extraction.token_maps import TokenMaps as TokenMaps
 from .kernels import dot_products as dot_products
+from .limits import AnyPath as AnyPath
 from .notebook import html_summary as html_summary
 from .outputs import check_outputs as check_outputs
 from .outputs import require_folder as require_folder
@@ -41,6 +42,7 @@ from .sharing.corrections import Corrected as Corrected
 from .sharing.corrections import corrected_images as corrected_images
 from .sharing.corrections import likely_slip_for as likely_slip_for
 from .sharing.corrections import paths_in as paths_in
+from .sharing.corrections import same_but_for_case as same_but_for_case
 from .sharing.groups import shared_images as shared_images
 from .sharing.pictures import Pictures as Pictures
 from .sharing.trace import Trace as Trace

@@ -1,9 +1,12 @@
 """Sizes past which input is refused at once (docs/inputs.md), and the checks on arguments."""
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from featcache.errors import FeatcacheError
+
+AnyPath = str | os.PathLike[str]
 
 MAX_PIXELS = 150_000_000
 MAX_IMAGE_BYTES = 2 * 1024**3

@@ -17,6 +17,7 @@ from adapters import list_methods
         ["info", "CACHE"],
         ["verify", "CACHE"],
         ["datasets"],
+        ["methods"],
     ],
 )
 def test_light_commands_import_no_torch(arguments, cache, pytestconfig):

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -94,6 +95,14 @@ def test_features_from_elsewhere_make_a_cache_that_every_command_takes(tmp_path,
             featcache.from_arrays(tmp_path / "d.h5", bad, labels=labels)
 
 
+def test_threads_may_share_an_encoder(cache, images):
+    models, folders = [adapters.fit(cache) for _ in COLOURS], [images / "test" / c for c in COLOURS]
+    expected = [models[0].predict(folder).probabilities for folder in folders]
+    with ThreadPoolExecutor(3) as threads:
+        found = threads.map(adapters.Model.predict, models * 5, folders * 5)
+    assert np.allclose([each.probabilities for each in found], expected * 5, atol=1e-5)
+
+
 def test_a_model_takes_files_pictures_and_arrays_and_loads_its_encoder_once(
     cache, tmp_path, monkeypatch
 ):
@@ -107,6 +116,8 @@ def test_a_model_takes_files_pictures_and_arrays_and_loads_its_encoder_once(
     monkeypatch.setattr(OpenClipEncoder, "load", None)
     assert model.predict(red).labels == model.predict(np.asarray(red)).labels == ["red"]
     assert model.predict(np.stack([red] * 3)).labels == ["red"] * 3
+    model.save(tmp_path / "m.h5")
+    assert adapters.predict(tmp_path / "m.h5", red).labels == ["red"]
     assert pickle.loads(pickle.dumps(model)).predict(cache).labels == model.predict(cache).labels
 
 

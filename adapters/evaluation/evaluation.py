@@ -1,7 +1,6 @@
 """`evaluate`: a fitted model on images that it has never seen."""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +12,10 @@ import featcache
 from adapters.evaluation.cases import Selection, by_patient, in_models_classes, select
 from adapters.evaluation.measures import OVERALL, Cases, Interval, measures_with_intervals
 from adapters.fitted.decisions import class_number, decide
-from adapters.fitted.model import Model, load
+from adapters.fitted.model import Model
+from adapters.fitted.predicting import load
 from adapters.methods.registry import MethodArgument
-from featcache import Cache, FeatcacheError, limits
+from featcache import AnyPath, Cache, FeatcacheError, limits
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-AnyPath = str | os.PathLike[str]
 Per = Literal["image", "group"]
 
 COLUMNS = ("metric", "class", "value", "low", "high")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_softmax
 
-from featcache import FeatcacheError, name_some, records
+from featcache import FeatcacheError, name_some, records, same_but_for_case
 
 
 class Threshold(records.Record):
@@ -57,12 +57,11 @@ def log_odds(log_probabilities: np.ndarray) -> np.ndarray:
 
 
 def class_number(label: str, classes: Sequence[str], option: str) -> int:
-    alike = [at for at, known in enumerate(classes) if known.casefold() == label.casefold()]
-    if label not in classes and len(alike) != 1:
+    if not (known := same_but_for_case(label, classes)):
         raise FeatcacheError(
             f"`{option}` names {label!r}, but the classes are {name_some(classes, 10)}."
         )
-    return classes.index(label) if label in classes else alike[0]
+    return classes.index(known)
 
 
 def with_prevalence(

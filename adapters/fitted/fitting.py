@@ -1,9 +1,7 @@
 """`fit`: one method on a cache's labels."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -16,9 +14,10 @@ from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import NO_ROWS, Episode, Sampler, ValidationMode
 from adapters.episodes.partition import Partition, unlabelled_rows
 from adapters.episodes.task import Needs, Task
-from adapters.fitted.decisions import OwnScores, Threshold, class_number, decide
+from adapters.fitted.decisions import class_number
+from adapters.fitted.estimates import add_estimates, add_test_score, add_threshold
 from adapters.fitted.familiarity import Familiarity
-from adapters.fitted.model import HeldOut, Model
+from adapters.fitted.model import Model
 from adapters.fitted.model_file import Description
 from adapters.methods.base import Adapter
 from adapters.methods.held_out import refitted_logits
@@ -31,15 +30,12 @@ from adapters.methods.registry import (
     spelled,
 )
 from adapters.scores.logits import checked_logits
-from adapters.scores.metrics import Answers, measure
 from adapters.scores.needs import Suspect, suspects_of, unmet_need
 from adapters.unlabelled.by_text import fit_any_counts
 from adapters.unlabelled.stand_ins import with_stand_ins
-from featcache import Cache, FeatcacheError, limits
+from featcache import AnyPath, Cache, FeatcacheError, limits
 
 log = logging.getLogger(__name__)
-
-AnyPath = str | os.PathLike[str]
 
 
 def fit(
@@ -95,8 +91,8 @@ def fit(
         promised = _promised(sensitivity or {}, dataset.labels)
         fitted = fit_dataset(dataset, choice, shots, seed, validation)
         if promised:
-            _add_threshold(fitted, dataset, *promised)
-        _add_test_score(fitted, dataset)
+            add_threshold(fitted, dataset, *promised)
+        add_test_score(fitted, dataset)
     if output:
         fitted.save(output)
     if suspects:
@@ -147,7 +143,7 @@ def fit_dataset(
     trace = _trace(dataset, episode, needs)
     fitted = Model(adapter, description, familiarity, None, trace, dataset.device, choice.label)
     fitted.suspects = suspects_of(adapter, dataset, episode)
-    _add_estimates(fitted, episode, held_out)
+    add_estimates(fitted, episode, held_out)
     return fitted
 
 
@@ -179,34 +175,6 @@ def _promised(sensitivity: Mapping[str, float], classes: list[str]) -> tuple[int
     return next(
         ((class_number(c, classes, "sensitivity"), s) for c, s in sensitivity.items()), None
     )
-
-
-def _add_threshold(model: Model, dataset: Dataset, label: int, sensitivity: float) -> None:
-    if model.own_scores is None or model.held_out_scores is None:
-        raise FeatcacheError(
-            f"`sensitivity` needs held-out scores, and {model.method} gave none here."
-        )
-    (cut,) = model.own_scores.cuts(sensitivity, [label], model.classes)
-    threshold = Threshold(label=model.classes[label], sensitivity=sensitivity, log_odds=cut)
-    model.description = model.description.model_copy(update={"threshold": threshold})
-    if not model.adapter.needs.labels:  # even zero-shot has now learnt from those images
-        model.trace = featcache.Trace.of(
-            dataset.cache, dataset.images.take(model.held_out_scores.rows)
-        )
-
-
-def _add_test_score(model: Model, dataset: Dataset) -> None:
-    """It is only reported. The model is complete by now, so the test images decide nothing."""
-    images, needs = dataset.images, model.adapter.needs
-    in_test = images.in_split(images.test_split)
-    model.labels_unused = int((images.labelled & ~in_test).sum()) - model.labels_used
-    rows = np.sort(images.distinct_rows(in_test & images.labelled & ~images.conflicting()))
-    if len(np.unique(images.label[rows])) < 2 or needs.text_tower:
-        return
-    scores, _ = model.score_rows(dataset.cache, rows)
-    predicted = decide(scores, scores.argmax(1), model.description.threshold, model.classes)
-    answers = replace(Answers.of(scores, images.label[rows]), predicted=predicted)
-    model.test_score, model.test_images = measure(scores, answers), len(rows)
 
 
 def _zero_shot_instead(dataset: Dataset, choice: Choice) -> Choice:
@@ -249,26 +217,3 @@ def _familiarity(dataset: Dataset, episode: Episode, needs: Needs) -> Familiarit
     features = dataset.features(rows, Needs(layers=True, all_encoders=needs.all_encoders))
     labels = torch.from_numpy(images.label[rows].clip(min=0)).to(dataset.device)
     return Familiarity.fit(features, labels, dataset.groups(rows))
-
-
-def _add_estimates(model: Model, episode: Episode, held_out: Tensor | None) -> None:
-    """held_out: logits [support and stand-ins, classes], NaN where an image could not be held out."""
-    counts = np.bincount(episode.labels, minlength=len(model.classes))
-    model.label_counts = dict(zip(model.classes, counts.tolist(), strict=True))
-    model.recalls = dict.fromkeys(model.classes)
-    if held_out is None:
-        return
-    held_out = held_out[: len(episode.support)]
-    known = held_out.isfinite().all(1)
-    scores = model.adapter.log_probabilities(held_out[known]).cpu().numpy()
-    rows, labels = (values[known.cpu().numpy()] for values in (episode.support, episode.labels))
-    model.held_out_scores = HeldOut(rows, labels, scores)
-    model.own_scores = OwnScores.of(scores, labels)
-    answers = Answers.of(scores, labels)
-    for label in np.unique(answers.labels):
-        own = answers.predicted[answers.labels == label]
-        model.recalls[model.classes[label]] = float((own == label).mean())
-    model.left_out = len(scores)
-    # A class that cannot be held out is the likeliest to be missed, so a mean without it misleads.
-    if None not in model.recalls.values():
-        model.leave_one_out = measure(scores, answers)

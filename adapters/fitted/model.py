@@ -1,4 +1,4 @@
-"""A fitted model, and `predict`."""
+"""A fitted model, which labels images."""
 
 import logging
 import os
@@ -16,15 +16,13 @@ from adapters.episodes.draws import NO_ROWS
 from adapters.episodes.features import CacheReader, Features
 from adapters.fitted.decisions import OwnScores, decide, log_odds, with_prevalence
 from adapters.fitted.familiarity import Familiarity
-from adapters.fitted.model_file import Description, Saved, read_model, write_model
+from adapters.fitted.model_file import Description, Saved, write_model
 from adapters.fitted.predictions import Predictions
 from adapters.methods.base import Adapter
-from adapters.methods.registry import MethodArgument, name_of
 from adapters.scores.logits import log_probabilities
 from adapters.scores.metrics import Metrics
 from adapters.scores.needs import Suspect
-from adapters.unlabelled.by_text import RestByText
-from featcache import Cache, FeatcacheError, Skipped, limits, records
+from featcache import AnyPath, Cache, FeatcacheError, Skipped, limits, records
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,8 +31,6 @@ if TYPE_CHECKING:
     Images = str | os.PathLike[str] | Image | np.ndarray
 
 log = logging.getLogger(__name__)
-
-AnyPath = str | os.PathLike[str]
 
 
 class HeldOut(NamedTuple):
@@ -284,64 +280,6 @@ class Model:
             skipped=skipped,
             inputs=inputs,
         )
-
-
-def load(
-    path: AnyPath, *, method: MethodArgument | None = None, device: str | None = None
-) -> Model:
-    """Open a model that `fit` saved. It runs no code from the file.
-
-    Args:
-        path: The model's file.
-        method: Your own class, or `module:Class`, if the file holds one.
-        device: Where the method runs.
-    """
-    # The method's float64 was spent in fitting, but its saved tensors may still be of that type.
-    on = featcache.pick_device(None if device == "mps" else device, float64=True)
-    saved = read_model(Path(path), on, method)
-    inner = saved.adapter.method if isinstance(saved.adapter, RestByText) else saved.adapter
-    return Model(*saved, on, name_of(type(inner)), Path(path))
-
-
-def predict(
-    fitted: AnyPath | Model,
-    images: "Images | Sequence[Images]",
-    output: AnyPath | None = None,
-    *,
-    coverage: float | None = None,
-    prevalence: Mapping[str, float] | None = None,
-    root: AnyPath | None = None,
-    columns: featcache.Columns = featcache.Columns(),
-    model: str | Sequence[str] | None = None,
-    method: MethodArgument | None = None,
-    device: str | None = None,
-    precision: str | None = None,
-) -> Predictions:
-    """`load`, `Model.predict` and `Predictions.save` in one call.
-
-    Args:
-        fitted: A model, or its file.
-        images, coverage, prevalence, root, columns, model, device, precision: As for `Model.predict`.
-        output: A CSV to write.
-        method: As for `load`.
-    """
-    given = [fitted, *([] if isinstance(images, np.ndarray) else limits.listed(images))]
-    files = [path for path in given if isinstance(path, str | os.PathLike)]
-    featcache.check_outputs({"predictions": output}, files)
-    loaded = fitted if isinstance(fitted, Model) else load(fitted, method=method, device=device)
-    predictions = loaded.predict(
-        images,
-        coverage=coverage,
-        prevalence=prevalence,
-        root=root,
-        columns=columns,
-        model=model,
-        device=device,
-        precision=precision,
-    )
-    if output:
-        predictions.save(output)
-    return predictions
 
 
 def _is_hdf5(given: object) -> bool:

@@ -1,6 +1,5 @@
 """`Labeller`: offers images, keeps the answers, and says how good the model has become."""
 
-import os
 import threading
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,13 +15,12 @@ from adapters.fitted.model import Model
 from adapters.labelling.estimate import Accuracy, accuracy_on
 from adapters.labelling.ledger import Ledger
 from adapters.unlabelled.suggestions import Adviser
-from featcache import Cache, FeatcacheError, limits
+from featcache import AnyPath, Cache, FeatcacheError, limits
 
 if TYPE_CHECKING:
     import pandas as pd
     from PIL.Image import Image
 
-AnyPath = str | os.PathLike[str]
 
 GRID = 24
 RANDOM_SHARE = 0.25

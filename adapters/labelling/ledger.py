@@ -112,8 +112,8 @@ class Ledger:
         limits.refuse_past(
             limits.MAX_NAME_CHARACTERS, len(name), "characters in one name", self.file
         )
-        if same := [known for known in self.classes if known.casefold() == name.casefold()]:
-            return same[0]
+        if same := featcache.same_but_for_case(name, self.classes):
+            return same
         if meant := featcache.likely_slip_for(name, self.classes):
             raise FeatcacheError(f"There is no class {name!r}. Did you mean {meant!r}?")
         return name

@@ -68,5 +68,5 @@ def _tsne(layers: list[np.ndarray]) -> list[np.ndarray]:
 
     # So few points gain nothing from more threads, so the layers have one each.
     one_each = {"initializer": threadpool_limits, "initargs": (1, "openmp")}
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(**one_each) as threads:  # type: ignore[arg-type]
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(**one_each) as threads:
         return list(threads.map(mapped, layers))

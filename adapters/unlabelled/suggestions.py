@@ -1,6 +1,5 @@
 """`suggest`: the images most worth labelling next."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,12 +13,11 @@ from adapters.episodes.partition import unlabelled_rows
 from adapters.unlabelled.herding import guesses, herd, uncertainty
 from adapters.unlabelled.label_file import set_aside_in
 from adapters.unlabelled.sketch import Sketch
-from featcache import Cache, FeatcacheError, limits
+from featcache import AnyPath, Cache, FeatcacheError, limits
 
 if TYPE_CHECKING:
     import pandas as pd
 
-AnyPath = str | os.PathLike[str]
 
 MOST_SUGGESTIONS = 10_000
 NO_GUESS = -1

@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import threading
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
@@ -63,6 +64,9 @@ class TowerRunner:
         self._lowest_cosine: float | None = None
         self._prepared = self._packed = False
         self._tower = tower
+        self._in_use = (
+            threading.Lock()
+        )  # the layers are caught by hooks, which all threads would fire
         tower.fuse()
         tower.network.to(device, memory_format=torch.channels_last)
         self._mean = 255 * torch.tensor(preprocessing.mean).to(device)[:, None, None]
@@ -80,9 +84,11 @@ class TowerRunner:
 
     def start(self, pictures: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
         if self._upload is not None:
-            with torch.cuda.device(self.device):  # or every rank would pin through the first GPU
+            # Or every rank would pin through the first GPU.
+            with self._in_use, torch.cuda.device(self.device):
                 return self._start_on_cuda(pictures, self._upload)
-        features = self.encode(torch.from_numpy(np.stack(pictures)).to(self.device))
+        with self._in_use:
+            features = self.encode(torch.from_numpy(np.stack(pictures)).to(self.device))
         return lambda: features.cpu().numpy()
 
     @torch.no_grad()

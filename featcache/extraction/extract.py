@@ -1,7 +1,6 @@
 """`extract`: a source in, a cache out."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from featcache.extraction.plan import Plan
 from featcache.extraction.preview import draw_preview
 from featcache.extraction.shards import find_shard
 from featcache.extraction.unchanged import names_the_same, unchanged_catalogue
-from featcache.limits import MAX_VIEWS, MAX_WORKERS, listed, require_within
+from featcache.limits import MAX_VIEWS, MAX_WORKERS, AnyPath, listed, require_within
 from featcache.outputs import check_outputs
 from featcache.pixels.reader import Reader
 from featcache.prompts.choose import choose_prompts
@@ -28,8 +27,6 @@ from featcache.sources.source import read_source, wording_notes
 from featcache.store.cache import Cache
 
 log = logging.getLogger(__name__)
-
-AnyPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

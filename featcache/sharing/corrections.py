@@ -62,6 +62,14 @@ def paths_in(cache: Cache, typed: Sequence[str]) -> list[str]:
     return [path and _stored_as(next(found).path, known) for path in typed]
 
 
+def same_but_for_case(label: str, classes: Sequence[str]) -> str | None:
+    """The class of that name, or else the only one that differs from it just in case."""
+    if label in classes:
+        return label
+    alike = [known for known in classes if known.casefold() == label.casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
 def likely_slip_for(label: str, classes: Sequence[str]) -> str | None:
     """The class that a new label is probably a mistyping of. `stage II` is none of `stage I`."""
 
@@ -133,9 +141,8 @@ def _label_numbers(found: set[str], labels: list[str], path: Path) -> dict[str, 
     refuse_past(MAX_CLASSES, len(found | set(labels)), "classes", path)
     known = list(labels)
     for label in sorted(found - set(numbers), key=natural_order):
-        alike = [at for at, other in enumerate(labels) if other.casefold() == label.casefold()]
-        if len(alike) == 1:
-            numbers[label] = alike[0]
+        if same := same_but_for_case(label, labels):
+            numbers[label] = labels.index(same)
         elif meant := likely_slip_for(label, known):
             raise FeatcacheError(
                 f"{path}: there is no class {label!r}. Did you mean {meant!r}? If it is a new "

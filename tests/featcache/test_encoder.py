@@ -13,7 +13,7 @@ import featcache
 from featcache import Cache, FeatcacheError
 from featcache.encoder import loading, repository, runner
 from featcache.encoder.tower import Tower
-from featcache.kernels import has_kernels
+from featcache.kernels import HAS_AVX512, has_kernels
 from featcache.rules import PixelRules
 from tests.support.caches import assert_same_rows, contents, lowest_cosine
 from tests.support.pictures import save
@@ -62,6 +62,12 @@ def test_embeddings_equal_open_clips_own(kind, batch_size, tiny, mixed, tmp_path
         mixed, tmp_path / "c.h5", model=tiny(kind), batch_size=batch_size, device="cpu"
     )
     assert_equals_open_clip(tmp_path / "c.h5", mixed, f"local-dir:{tiny(kind)}")
+
+
+@pytest.mark.parametrize("kind", ["vit", "resnet"])
+def test_so_do_they_with_the_other_kind_of_products(kind, tiny, mixed, tmp_path, monkeypatch):
+    monkeypatch.setattr("featcache.kernels.HAS_AVX512", not HAS_AVX512)
+    test_embeddings_equal_open_clips_own(kind, None, tiny, mixed, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["vit", "resnet"])

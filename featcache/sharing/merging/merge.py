@@ -1,7 +1,6 @@
 """`merge`. The result has every image and every encoder, so each pair must be in some cache."""
 
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import numpy as np
 from featcache.catalogue.census import take_census
 from featcache.catalogue.table import ImageTable
 from featcache.errors import FeatcacheError, name_some
-from featcache.limits import MAX_CLASSES, MAX_IMAGES, listed, refuse_past
+from featcache.limits import MAX_CLASSES, MAX_IMAGES, AnyPath, listed, refuse_past
 from featcache.outputs import check_outputs
 from featcache.records import (
     CacheHeader,
@@ -32,8 +31,6 @@ from featcache.store.cache import Cache, ViewIndex, cache_arrays
 from featcache.store.rewrite import Copy, write_copies
 
 log = logging.getLogger(__name__)
-
-AnyPath = str | os.PathLike[str]
 
 
 def merge(
