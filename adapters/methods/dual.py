@@ -121,9 +121,8 @@ class DualClassifier(Adapter):
             for _ in adapters[0]._train(network, tasks):
                 for draw, classifiers in enumerate(network.classifiers()):
                     adapter, task = draws[draw]
-                    if (score := adapter._score_on(task.validation, classifiers)) >= best_scores[
-                        draw
-                    ]:
+                    score = adapter._score_on(task.validation, classifiers)
+                    if score >= best_scores[draw]:
                         adapter.classifiers_, best_scores[draw] = classifiers._asdict(), score
         for adapter, task in draws:
             adapter._finish(task.validation)

@@ -17,7 +17,7 @@ from adapters.episodes.features import Features, block_layers
 from adapters.episodes.task import Needs, Task
 from adapters.methods.base import Adapter, Saves
 from adapters.methods.ldc_network import Heads, LdcNetwork, starting_weights
-from adapters.methods.optimisers import AdamW
+from adapters.methods.optimisers import AdamW, HalfAdamW
 from adapters.methods.search import best_of
 from adapters.methods.training import Batch, Schedule, train
 from featcache import EMBEDDING, block_number, limits, progress
@@ -48,6 +48,7 @@ class _Deconfusion(Adapter):
 
     epochs: PositiveInt = 50
     rate: PositiveFloat = 1e-4
+    half_moments: bool = False
 
     def logits(self, features: Features) -> Tensor:
         return self._heads(features).blended(self.blend_)
@@ -77,7 +78,8 @@ class _Deconfusion(Adapter):
             closeness = l1_loss(heads.layered, zero_shot) + l1_loss(heads.deconfused, zero_shot)
             return closeness + sum(map(batch.cross_entropy, three_logits))
 
-        optimiser = AdamW(network.parameters(), self.rate, eps=1e-4, decay=1e-4)
+        kind = HalfAdamW if self.half_moments else AdamW
+        optimiser = kind(network.parameters(), self.rate, eps=1e-4, decay=1e-4)
         train(task, optimiser, Schedule.of_epochs(task, self.epochs, 64), loss)
         self.blend_: float | None = None
         if task.validation:
@@ -100,6 +102,7 @@ class Ldc(_Deconfusion):
     Options:
         epochs: passes over the support.
         rate: the learning rate.
+        half_moments: whether AdamW rounds as it does in the authors' float16, and so steps further.
         crops: how many of each support image to keep the maps of; by default ten, or as many as
             2 GB hold. With 0, the image itself.
     """
@@ -107,6 +110,7 @@ class Ldc(_Deconfusion):
     needs = Needs(layers=True, images=True)
     saves = Saves.of("levels_", "convolutional_", "text_", "weights_", "blend_")
 
+    half_moments: bool = True
     crops: NonNegativeInt | None = None
 
     def fit(self, task: Task) -> Self:
@@ -166,6 +170,7 @@ class LdcPooled(_Deconfusion):
     Options:
         epochs: passes over the support.
         rate: the learning rate.
+        half_moments: whether AdamW rounds as it does in the authors' float16, and so steps further.
     """
 
     needs = Needs(layers=True, views=True)

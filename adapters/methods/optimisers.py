@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+MEAN_DECAY, SQUARE_DECAY = 0.9, 0.999  # Adam's betas
+
 
 class Optimiser:
     """`rate` is the base that a schedule scales."""
@@ -53,8 +55,8 @@ class Adam(Optimiser):
             fused=True,
             decoupled_weight_decay=self.decoupled,
             amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
+            beta1=MEAN_DECAY,
+            beta2=SQUARE_DECAY,
             lr=rate,
             weight_decay=self._decay,
             eps=self._eps,
@@ -66,6 +68,26 @@ class AdamW(Adam):
     """`decay` shrinks the weights directly."""
 
     decoupled = True
+
+
+class HalfAdamW(AdamW):
+    """AdamW as it acts on a model whose matrices are float16, as OpenAI's CLIP is on a GPU.
+
+    The mean square of a small gradient then rounds to zero, which leaves only `eps` to divide by,
+    and makes the step many times longer.
+    """
+
+    def _update(self, gradients: list[Tensor], rate: float) -> None:
+        states = self.parameters, gradients, self._means, self._mean_squares, self._steps
+        for weights, gradient, mean, mean_square, step in zip(*states, strict=True):
+            step += 1
+            mean.lerp_(gradient, 1 - MEAN_DECAY)
+            mean_square.mul_(SQUARE_DECAY).addcmul_(gradient, gradient, value=1 - SQUARE_DECAY)
+            if weights.ndim > 1:  # its norms stay in float32
+                mean_square.copy_(mean_square.half())
+            root = (mean_square / (1 - SQUARE_DECAY**step)).sqrt_().add_(self._eps)
+            weights.mul_(1 - rate * self._decay)
+            weights.addcdiv_(mean / (1 - MEAN_DECAY**step), root, value=-rate)
 
 
 class CoOpSgd(Optimiser):

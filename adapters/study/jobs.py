@@ -26,11 +26,6 @@ class Job:
         pick = self.episode.pick
         return f"{self.choice.label}, {pick} labelling" if pick else self.choice.label
 
-    @property
-    def shape(self) -> tuple[str, int, bool]:
-        """Jobs of one shape differ only in which images were drawn."""
-        return self.label, len(self.episode.fitted_rows), len(self.episode.validation) > 0
-
 
 @dataclass(frozen=True)
 class Fitted:
@@ -46,26 +41,31 @@ class Fitter:
         self._dataset, self._done_early = dataset, dict[int, Fitted]()
         self._waiting = defaultdict[tuple, deque[Job]](deque)
         for job in jobs:
-            self._waiting[job.shape].append(job)
+            self._waiting[self._shape(job)].append(job)
 
     def fit(self, job: Job) -> Fitted:
         if id(job) not in self._done_early:
-            self._done_early |= {id(fitted.job): fitted for fitted in self._fit_next(job.shape)}
+            together = self._fit_next(self._waiting[self._shape(job)])
+            self._done_early |= {id(fitted.job): fitted for fitted in together}
         return self._done_early.pop(id(job))
 
-    def _fit_next(self, shape: tuple) -> list[Fitted]:
-        waiting = self._waiting[shape]
+    def _shape(self, job: Job) -> tuple[str, int, int, bool]:
+        """Jobs of one shape differ only in which images were drawn."""
+        episode = job.episode
+        views = self._dataset.support_views(episode.support)
+        return job.label, len(episode.fitted_rows), views, len(episode.validation) > 0
+
+    def _fit_next(self, waiting: deque[Job]) -> list[Fitted]:
         jobs = [waiting.popleft()]
         adapter, task = self._prepared(jobs[0])
         companions = 0 if jobs[0].episode.pick else adapter.draws_at_once(task) - 1
         jobs += [waiting.popleft() for _ in range(min(companions, len(waiting)))]
-        adapters, tasks = map(
-            list, zip((adapter, task), *map(self._prepared, jobs[1:]), strict=True)
-        )
+        prepared = [(adapter, task), *map(self._prepared, jobs[1:])]
+        adapters, tasks = zip(*prepared, strict=True)
 
         started = time.perf_counter()
         if jobs[0].episode.pick:  # a simulated expert's classes are unequal; a draw's never are
-            adapters = [fit_any_counts(adapter, task)[0]]
+            adapters = (fit_any_counts(adapter, task)[0],)
         elif len(jobs) > 1:
             adapter.fit_many(adapters, tasks)
         else:

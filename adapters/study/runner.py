@@ -45,7 +45,7 @@ def run_jobs(
         adapter = batch[-1].adapter
         size += _bytes(adapter.state) + 4 * len(target.query(job.episode)) * classes
         due = time.monotonic() - opened > BATCH_SECONDS or adapter.needs.text_tower
-        due &= not any(fitted.adapter.needs.images for fitted in batch)
+        due = due and not any(fitted.adapter.needs.images for fitted in batch)
         if due or size > BATCH_BYTES or position == len(jobs):
             yield _score(batch, classes, target)
             batch, size, opened = [], 0, time.monotonic()

@@ -17,6 +17,7 @@ from adapters.methods import ldc, ldc_network
 from adapters.methods.ldc import Ldc
 from adapters.methods.ldc_network import LdcNetwork, starting_weights
 from featcache import FeatcacheError, TokenMaps
+from tests.support.pictures import COLOURS, save
 
 CPU = torch.device("cpu")
 WIDTHS, SIDES = (3, 5, 6, 8), (8, 4, 2, 2)
@@ -116,6 +117,19 @@ def test_a_study_encodes_each_test_image_once(cache, monkeypatch):
     monkeypatch.setattr(TokenMaps, "read", watched)
     study = adapters.adapt(cache, method="ldc+epochs=1,tcla", shots=[1, 2], seeds=2)
     assert len(study.runs) == 8 and len(scored) == len(set(scored)) == 18
+
+
+@pytest.mark.parametrize("design", ["suggested", "test"])
+def test_it_runs_in_a_labelling_loop_and_on_another_cache(design, cache, vit, tmp_path):
+    options = {"pick": "suggested"}
+    if design == "test":
+        for label, colour in COLOURS.items():
+            save(tmp_path / f"other/{label}/0.png", colour=colour)
+        options = {
+            "test": featcache.extract(tmp_path / "other", tmp_path / "o.h5", model=vit).output
+        }
+    study = adapters.adapt(cache, method="ldc+epochs=1", shots=2, seeds=1, **options)
+    assert {run.queries for run in study.runs} == {3 if design == "test" else 18}
 
 
 def test_moved_or_changed_images_are_named(own_images, vit, tmp_path, run):

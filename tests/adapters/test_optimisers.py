@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from adapters.methods.optimisers import Adam, AdamW, CoOpSgd
+from adapters.methods.optimisers import Adam, AdamW, CoOpSgd, HalfAdamW
 from adapters.methods.threads import one_thread_if
 
 OURS_AND_TORCHS = {
@@ -28,6 +28,18 @@ def test_the_updates_are_those_of_torchs_optimisers(name):
         ours.step(0.1)
         torchs.step()
     assert torch.allclose(found, expected, atol=1e-6) and not torch.allclose(found, start)
+
+
+def test_half_adamw_moves_a_matrix_as_torch_does_in_float16():
+    gradient = torch.logspace(-4, 0, 40).view(4, 10)
+    ours, half, full = torch.zeros(4, 10), torch.zeros(4, 10).half(), torch.zeros(4, 10)
+    optimiser = HalfAdamW([ours], 1e-3, eps=1e-4, decay=0.1)
+    torchs = torch.optim.AdamW([half, full], 1e-3, eps=1e-4, weight_decay=0.1)
+    for _ in range(5):
+        ours.grad, half.grad, full.grad = gradient, gradient.half(), gradient
+        optimiser.step(1e-3)
+        torchs.step()
+    assert torch.allclose(ours, half.float(), rtol=0.02) and (ours / full).max() > 20
 
 
 def test_the_users_threads_come_back_after_a_small_fit_even_if_it_fails():

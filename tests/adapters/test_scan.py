@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import layer_norm, normalize
 
 import adapters
+import featcache
 from adapters.episodes.synthetic import SyntheticSet
 from adapters.episodes.task import Sentences
 from adapters.methods import dual, dual_network
@@ -197,6 +198,17 @@ def test_a_study_trains_its_draws_together_unless_a_subclass_has_its_own_fit(cac
     for ours, theirs in zip(together.runs, alone.runs, strict=True):
         assert ours.draw == theirs.draw
         assert ours.calibration_error == pytest.approx(theirs.calibration_error, abs=1e-4)
+
+
+def test_draws_with_and_without_views_train_apart(images, vit, tmp_path):
+    cache = featcache.extract(images, tmp_path / "c.h5", model=vit, views=2).output
+    moved = [f"val/{path.parent.name}/{path.name},train" for path in images.glob("val/*/*")]
+    kept = [f"train/{p.parent.name}/{p.name},val" for p in images.glob("train/*/*[1-7].png")]
+    (tmp_path / "l.csv").write_text("\n".join(["path,split", *moved, *kept]))
+    study = adapters.adapt(
+        cache, method="scan+steps=2", shots=1, seeds=8, labels=tmp_path / "l.csv"
+    )
+    assert {run.views for run in study.runs} == {0, 2}
 
 
 def test_the_losses_are_as_written():
