@@ -16,6 +16,7 @@ import featcache
 from adapters import digits
 from adapters.comparison import MOST_SEEDS
 from adapters.methods.layer_ridge.method import MOST_LABELS_TIMES_CLASSES
+from adapters.methods.ldc import MOST_MAP_MEGABYTES
 from adapters.methods.proker import MOST_ROWS
 from adapters.methods.registry import choose
 from featcache import limits
@@ -147,4 +148,5 @@ def test_the_stated_limits_are_the_real_ones():
     real["seeds"] = f"{MOST_SEEDS:,}"
     real["`layer-ridge`: labels \N{MULTIPLICATION SIGN} classes"] = f"{MOST_LABELS_TIMES_CLASSES:,}"
     real["`proker`: support images"] = f"{MOST_ROWS:,}"
+    real["`ldc`: the support's token maps, in MB"] = f"{MOST_MAP_MEGABYTES:,}"
     assert stated == real
