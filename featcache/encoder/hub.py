@@ -28,11 +28,20 @@ def explained(name: str) -> Iterator[None]:
         logging.getLogger("open_clip").removeHandler(listener)
 
 
-def _cause(error: BaseException, logged: list[str]) -> str:
-    chain: list[BaseException] = [error]
+def statuses_behind(error: BaseException) -> list[int]:
+    """The HTTP statuses of an error, and of those that led to it."""
+    return [e.response.status_code for e in _chain(error) if isinstance(e, HfHubHTTPError)]
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
     while earlier := chain[-1].__cause__ or chain[-1].__context__:
         chain.append(earlier)
-    statuses = [e.response.status_code for e in chain if isinstance(e, HfHubHTTPError)]
+    return chain
+
+
+def _cause(error: BaseException, logged: list[str]) -> str:
+    chain, statuses = _chain(error), statuses_behind(error)
     if any(isinstance(e, GatedRepoError) for e in chain) or 403 in statuses:
         return f"it is gated or blocked. Accept its terms and run `hf auth login`. {OFFLINE_ADVICE}"
     if {401, 404} & set(statuses):

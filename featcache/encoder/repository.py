@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
-from featcache.encoder.hub import OFFLINE_ADVICE, explained
+from featcache.encoder.hub import OFFLINE_ADVICE, explained, statuses_behind
 from featcache.encoder.protocol import shown_path
 from featcache.errors import FeatcacheError, name_some
 from featcache.textfiles import read_json
@@ -71,11 +71,11 @@ class Repository:
         with explained(self.name):
             try:
                 return Path(hf_hub_download(self.place, file_name))
-            except LocalEntryNotFoundError:
+            except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+                # A mirror's 404 lacks the hub's own headers, and so comes as another error's cause.
+                absent = HTTPStatus.NOT_FOUND in statuses_behind(error)
                 # With no network, a repository that was used before has left all that it holds.
-                if not isinstance(try_to_load_from_cache(self.place, "config.json"), str):
-                    raise
-            except HfHubHTTPError as error:
-                if error.response.status_code != HTTPStatus.NOT_FOUND:
+                used_before = isinstance(try_to_load_from_cache(self.place, "config.json"), str)
+                if not (absent or (isinstance(error, LocalEntryNotFoundError) and used_before)):
                     raise
         return None

@@ -5,7 +5,12 @@ import numpy as np
 import open_clip
 import pytest
 import torch
-from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 
@@ -213,6 +218,12 @@ def test_a_misspelt_model_is_named(name, says):
         loading.resolve(name)
 
 
+def hub_error(kind, status):
+    error = kind.__new__(kind)
+    error.response = type("Response", (), {"status_code": status})
+    return error
+
+
 @pytest.mark.parametrize(
     ("kind", "status", "says"),
     [
@@ -223,13 +234,23 @@ def test_a_misspelt_model_is_named(name, says):
 )
 def test_a_hub_failure_says_which_and_how_to_work_offline(kind, status, says, monkeypatch):
     def refuse(*_):
-        error = kind.__new__(kind)
-        error.response = type("Response", (), {"status_code": status})
-        raise error
+        raise hub_error(kind, status)
 
     monkeypatch.setattr(repository, "hf_hub_download", refuse)
     with pytest.raises(FeatcacheError, match=says):
         loading.resolve("hf-hub:some/model")
+
+
+def test_a_mirrors_plain_404_means_that_a_file_is_absent_and_its_503_does_not(monkeypatch):
+    def refuse(*_):
+        raise LocalEntryNotFoundError("not cached") from hub_error(HfHubHTTPError, status)
+
+    monkeypatch.setattr(repository, "hf_hub_download", refuse)
+    mirrored, status = repository.Repository.on_hub("some/model"), 404
+    assert mirrored.json("open_clip_config.json") == {}
+    status = 503
+    with pytest.raises(FeatcacheError, match="network"):
+        mirrored.json("open_clip_config.json")
 
 
 @pytest.mark.parametrize("kernels", [True, False], ids=["as it comes", "under autocast"])
