@@ -10,7 +10,7 @@ from torch import Tensor
 from adapters.episodes.features import Features
 from adapters.episodes.synthetic import SyntheticSet
 from adapters.episodes.task import Task
-from adapters.methods.base import Adapter
+from adapters.methods.base import Adapter, scorer_of
 from adapters.methods.registry import configured
 
 if TYPE_CHECKING:
@@ -113,8 +113,9 @@ def _check_case(example: Adapter, task: Task, query: Features) -> None:
     kind.fit_many([other, again], tasks)
     _same(scores(again), logits, "fit_many must agree with fit")
     with torch.no_grad():
-        together = kind.logits_of_many([other, adapter], query)
-    _same(together, torch.stack([scores(other), logits]), "logits_of_many must agree with logits")
+        together = scorer_of([other, adapter])(query)
+    each_alone = torch.stack([scores(other), logits])
+    _same(together, each_alone, "logits_of_many and scorer must agree with logits")
 
     state = {name: _as_stored(name, value, query.device) for name, value in adapter.state.items()}
     loaded = fresh()

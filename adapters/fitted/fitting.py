@@ -137,7 +137,7 @@ def fit_dataset(
     if len(episode.stand_ins):  # they are the easiest of their kind, and may not be of it at all
         adapter.temperature_ = None
     if not needs.query_views:
-        checked_logits([adapter], dataset.features(np.arange(1), needs), task.classes, choice.label)
+        checked_logits(adapter, dataset.features(np.arange(1), needs), task.classes, choice.label)
     description = _description(dataset, episode, needs)
     familiarity = _familiarity(dataset, episode, needs)
     trace = _trace(dataset, episode, needs)
@@ -163,8 +163,7 @@ def _episode(
 def _held_out_the_long_way(adapter: Adapter, task: Task) -> Tensor | None:
     if adapter.needs.labels:
         return refitted_logits(adapter, task)
-    blocks = [block for _, block in task.support.blocks()]  # it has seen no label
-    return torch.cat([checked_logits([adapter], b, task.classes, "It")[0] for b in blocks])
+    return checked_logits(adapter, task.support, task.classes)  # it has seen no label
 
 
 def _promised(sensitivity: Mapping[str, float], classes: list[str]) -> tuple[int, float] | None:

@@ -1,7 +1,8 @@
 """The contract that every method keeps (docs/own-method.md)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 
 # Stored name to attribute. Every method saves these, and a file may lack any of them.
 SAVED_BY_ALL = {"temperature_": "temperature_", "notes_": "notes_", "class_bias_": "class_bias_"}
+
+Scorer = Callable[[Features], Tensor]
+"""Some images' features to the logits of several fitted draws, [draws, images, classes]."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,11 @@ class Adapter:
         """[draws, images, classes]. Override it to score many draws in one product."""
         return torch.stack([adapter.logits(features) for adapter in fitted])
 
+    @classmethod
+    def scorer(cls, fitted: Sequence[Self]) -> Scorer:
+        """It is called on each block of the query. Override it to prepare once what they all need."""
+        return partial(cls.logits_of_many, fitted)
+
     def for_classes(self, task: Task) -> "Adapter | None":
         """What it has learnt, for the classes of a task with no support. None if nothing carries over."""
         return None if self.needs.labels else type(self)(**self.options).fit(task)
@@ -167,6 +176,16 @@ class Adapter:
         if declared := vars(cls).get("saves"):
             return {**SAVED_BY_ALL, **declared.attributes}
         return {name: name for name in candidates if is_learnt(name)}
+
+
+def scorer_of(fitted: Sequence[Adapter]) -> Scorer:
+    """For adapters of one class. Its own `logits` outranks a short cut that it only inherits."""
+    kind = type(fitted[0])
+    ways = {"scorer", "logits_of_many", "logits"}
+    newest = next(own for ancestor in kind.__mro__ if (own := ways & vars(ancestor).keys()))
+    if "scorer" in newest:
+        return kind.scorer(fitted)
+    return partial((kind if "logits_of_many" in newest else Adapter).logits_of_many, fitted)
 
 
 def is_learnt(name: str) -> bool:

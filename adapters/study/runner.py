@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from adapters.episodes.dataset import Dataset
-from adapters.scores.logits import checked_logits
+from adapters.scores.logits import checked_scorer
 from adapters.study.jobs import Fitted, Fitter, Job
 from adapters.study.target import Target
 from featcache import FeatcacheError
@@ -61,12 +61,13 @@ def _score(batch: list[Fitted], classes: int, target: Target) -> Finished:
     features = target.dataset.features(rows, views=target.dataset.query_views(rows) * wants_views)
     # Classes before images: reductions over a few classes are several times faster that way.
     scores = torch.empty(len(batch), len(target.dataset.labels), len(rows))
+    scorers = [
+        (members, checked_scorer([batch[at].adapter for at in members], classes, label))
+        for (label, _), members in by_method.items()
+    ]
     for block, some in features.blocks():
-        for (label, _), members in by_method.items():
-            offered = some.of_encoder(batch[members[0]].job.choice.encoder)
-            logits = checked_logits(
-                [batch[at].adapter for at in members], offered, classes, label
-            ).mT
+        for members, score in scorers:
+            logits = score(some.of_encoder(batch[members[0]].job.choice.encoder)).mT
             scores[members, :, block] = logits.cpu()[:, target.columns or slice(None)]
     finished = []
     for fitted, query, logits in zip(batch, queries, scores, strict=True):

@@ -251,3 +251,20 @@ def test_an_instance_runs_with_its_options(cache):
     mine = adapters.list_methods()["tcla"](beta=3.0)
     first, second = adapt(cache, method=[mine, "tcla+beta=3"], shots=1, seeds=1).runs
     assert first.method == "tcla+beta=3.0" and first.calibration_error == second.calibration_error
+
+
+@pytest.mark.parametrize("parent", ["tcla", "layer-ridge"])
+def test_a_subclass_is_scored_by_its_own_logits_and_not_by_its_parents_short_cut(
+    parent, cache, scores
+):
+    kind = adapters.list_methods()[parent]
+
+    class Shifted(kind):
+        def logits(self, features):
+            return super().logits(features).roll(1, 1)
+
+    adapt(cache, method=[kind(), Shifted()], shots=[2], seeds=1)
+    parents, own = scores
+    assert np.allclose(own, np.roll(parents, 1, 1), atol=1e-5)
+    assert not np.allclose(own, parents, atol=0.1)
+    adapters.check_adapter(Shifted)

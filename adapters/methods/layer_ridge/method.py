@@ -10,13 +10,14 @@ from torch import Tensor
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import Needs, Task
-from adapters.methods.base import Adapter, Saves
+from adapters.methods.base import Adapter, Saves, Scorer
 from adapters.methods.class_bias import fit_class_bias, fit_temperature, imbalance, scored_sample
 from adapters.methods.held_out import held_out_folds
 from adapters.methods.layer_ridge.design import Design
 from adapters.methods.layer_ridge.label_model import Verdict
 from adapters.methods.layer_ridge.pilot import RIDGES, Pilot, pilot_images
 from adapters.methods.layer_ridge.prior import TextPrior, prior_terms
+from adapters.methods.layer_ridge.readout import Readout
 from adapters.methods.layer_ridge.scaling import Scaling, depth_bands, layer_lengths, unit_rows
 from adapters.methods.layer_ridge.solvers import cheapest_solver
 from adapters.methods.threads import on_one_thread_if_small
@@ -120,27 +121,28 @@ class LayerRidge(Adapter):
 
     @classmethod
     def logits_of_many(cls, fitted: Sequence[Self], features: Features) -> Tensor:
-        """A layer adds W (x - mean) / |gain (x - mean)|, multiplied out so that draws share products."""
-        logits = cls._prior_of_many(fitted, features.unit())  # [draws, classes, images]
-        logits += torch.stack([ridge.bias_ for ridge in fitted])[:, :, None]
-        draws, classes, images = logits.shape
-        for layer in fitted[0].weights_:
-            # About one draw's mean, so that the expansion does not cancel away float32's digits.
-            origin = fitted[0].mean_[layer]
-            offsets = features.unit(layer) - origin  # [images, width]
-            means = _stack([ridge.mean_[layer] for ridge in fitted]) - origin  # [draws, width]
-            squared_gains = _stack([ridge.gain_[layer] for ridge in fitted]).square()
-            weights = _stack([ridge.weights_[layer] for ridge in fitted])  # [draws, classes, width]
+        return cls.scorer(fitted)(features)
 
-            squared_lengths = dot_products(squared_gains, offsets.square())  # [draws, images]
-            squared_lengths -= dot_products(2 * squared_gains * means, offsets)
-            squared_lengths += (squared_gains * means.square()).sum(1, keepdim=True)
-            inverse_lengths = squared_lengths.clamp_(min=1e-12).rsqrt_()
+    @classmethod
+    def scorer(cls, fitted: Sequence[Self]) -> Scorer:
+        biases = torch.stack([ridge.bias_ for ridge in fitted])[:, :, None]
+        readouts = {
+            layer: Readout(
+                means=[ridge.mean_[layer] for ridge in fitted],
+                gains=[ridge.gain_[layer] for ridge in fitted],
+                weights=[ridge.weights_[layer] for ridge in fitted],
+            )
+            for layer in fitted[0].weights_
+        }
 
-            scores = dot_products(weights.flatten(0, 1), offsets).view(draws, classes, images)
-            scores -= weights @ means[:, :, None]
-            logits.addcmul_(scores, inverse_lengths[:, None])
-        return logits.mT
+        def score(features: Features) -> Tensor:
+            logits = cls._prior_of_many(fitted, features.unit())  # [draws, classes, images]
+            logits += biases
+            for layer, readout in readouts.items():
+                readout.add_to(logits, features.unit(layer))
+            return logits.mT
+
+        return score
 
     def suspects(self) -> list[tuple[int, int, float]]:
         return self._suspects
@@ -225,8 +227,3 @@ class LayerRidge(Adapter):
         self._suspects = sorted(zip(*columns, strict=True), key=lambda suspect: -suspect[2])
         self.notes_ |= {"label_noise": verdict.noise, "suspects": len(self._suspects)}
         return verdict
-
-
-def _stack(tensors: list[Tensor]) -> Tensor:
-    """torch.stack, without the copy when there is one draw."""
-    return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)
