@@ -23,6 +23,7 @@ from .catalogue.table import ImageTable as ImageTable
 from .catalogue.table import Skipped as Skipped
 from .devices import exact_float32 as exact_float32
 from .devices import pick_device as pick_device
+from .devices import reuse_freed_memory as reuse_freed_memory
 from .encoder.loading import load_text_tower as load_text_tower
 from .encoder.text import TextTower as TextTower
 from .errors import first_fault as first_fault

@@ -42,6 +42,11 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
+def reuse_freed_memory() -> None:
+    """Once it has freed a block this large, glibc keeps smaller ones, and does not map them afresh."""
+    torch.empty(31 * 1024**2, dtype=torch.uint8)
+
+
 @contextmanager
 def exact_float32() -> Iterator[None]:
     """Forbid TF32 and bfloat16 in place of float32, whatever the caller or cuDNN prefers."""

@@ -12,7 +12,7 @@ from adapters.episodes.dataset import Dataset
 from adapters.scores.logits import checked_scorer
 from adapters.study.jobs import Fitted, Fitter, Job
 from adapters.study.target import Target
-from featcache import FeatcacheError
+from featcache import FeatcacheError, reuse_freed_memory
 
 BATCH_BYTES = 768 * 1024**2
 BATCH_SECONDS = 20.0
@@ -28,8 +28,7 @@ def run_jobs(
     A batch closes on memory, and on time, so that an interruption loses little. For a method that
     reads the images, each batch encodes the whole query, so only memory closes it.
     """
-    # Once it has freed a block this large, glibc reuses smaller ones instead of mapping them afresh.
-    torch.empty(31 * 1024**2, dtype=torch.uint8)
+    reuse_freed_memory()
     dataset.share_rows([job.episode for job in jobs])
     fitter, classes = Fitter(jobs, dataset), len(dataset.labels)
     batch: list[Fitted] = []

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featcache.devices import device_name, exact_float32
+from featcache.devices import device_name, exact_float32, reuse_freed_memory
 from featcache.encoder.tower import Tower
 from featcache.errors import FeatcacheError
 from featcache.kernels import HAS_AVX512, has_kernels
@@ -64,9 +64,9 @@ class TowerRunner:
         self._lowest_cosine: float | None = None
         self._prepared = self._packed = False
         self._tower = tower
-        self._in_use = (
-            threading.Lock()
-        )  # the layers are caught by hooks, which all threads would fire
+        # The layers are caught by hooks, which all threads would fire.
+        self._in_use = threading.Lock()
+        reuse_freed_memory()
         tower.fuse()
         tower.network.to(device, memory_format=torch.channels_last)
         self._mean = 255 * torch.tensor(preprocessing.mean).to(device)[:, None, None]
