@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from PIL import Image
@@ -27,7 +28,7 @@ class Pictures:
     def __init__(self, cache: Cache, root: str | os.PathLike[str] | None = None) -> None:
         self._images, self._rules = cache.images, cache.header.encoder.identity.pixels
         key = f"images:{Path(cache).resolve()}"
-        places = [root] if root else [home.recall_place(key), cache.path.parent]
+        places = _at_or_under(Path(root)) if root else [home.recall_place(key), cache.path.parent]
         rows = range(0, len(self._images), max(len(self._images) // IMAGES_TRIED, 1))
         for place in (Path(place) for place in places if place and Path(place).exists()):
             self._storage = open_storage(place)
@@ -60,3 +61,9 @@ class Pictures:
             return bool(self._bytes(row))
         except UnreadableImageError:
             return False
+
+
+def _at_or_under(root: Path) -> Iterator[Path]:
+    """The `root` of a named data set often keeps its images one folder down."""
+    yield root
+    yield from root.glob("*/")
