@@ -3,7 +3,7 @@
 import statistics
 
 from benchmarks.made_up_cache import VIT_B, write_cache
-from benchmarks.measures import ROUNDS, Bench, busy_core, command, import_torch
+from benchmarks.measures import ROUNDS, Bench, busy_core, command, import_torch, spread
 
 SEEDS = {"tcla": 50, "layer-ridge": 50, "scan": 10}
 
@@ -17,7 +17,12 @@ def run(bench: Bench) -> None:
     for name, options in studies.items():
         line = ["adapt", *options, "--device", bench.adapting_device]
         line += ["-o", bench.scratch / "study", "--overwrite"]
-        seconds = statistics.median(command(*line)[0] for _ in range(ROUNDS))
+        ours, ratios = [], []
+        for _ in range(ROUNDS):
+            ours.append(command(*line)[0])
+            if bench.against:
+                ratios.append(command(*line, checkout=bench.against)[0] / ours[-1])
+        seconds = statistics.median(ours)
         findings = [
             f"{name}: {seconds:.1f} s",
             f"{seconds / import_torch():.1f} times `import torch`",
@@ -25,6 +30,5 @@ def run(bench: Bench) -> None:
         with busy_core():
             findings.append(f"{command(*line)[0] / seconds:.2f} times as long on a busy machine")
         if bench.against:
-            theirs, _ = command(*line, checkout=bench.against)
-            findings.append(f"{theirs / seconds:.2f} times as fast as {bench.against}")
+            findings.append(f"{spread(ratios, '.2f')} times as fast as {bench.against}")
         print("; ".join(findings), flush=True)
