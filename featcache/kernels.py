@@ -49,8 +49,15 @@ class _DotProducts(torch.autograd.Function):
         for_rows, for_others = context.needs_input_grad
         return (
             dot_products(gradient, others.T) if for_rows else None,
-            dot_products(gradient.T, rows.T) if for_others else None,
+            _column_products(gradient, rows) if for_others else None,
         )
+
+
+def _column_products(first: Tensor, second: Tensor) -> Tensor:
+    """first.T @ second. The operator copies a transpose on its left, so the narrower goes there."""
+    if first.shape[1] <= second.shape[1]:
+        return dot_products(first.T, second.T)
+    return dot_products(second.T, first.T).T
 
 
 def _dense(matrix: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, batch_norm, layer_norm, relu
 
 from adapters.methods.training import random_weights
+from featcache import dot_products
 
 LEVEL_SHARES = (0.1, 0.2, 0.3, 0.4)
 VIT_HIDDEN = 2048
@@ -79,7 +80,7 @@ class Block(nn.Module):
         self.variance = nn.Buffer(weights[f"{name}.var"])
 
     def forward(self, rows: Tensor) -> Tensor:
-        hidden = rows @ self.first
+        hidden = dot_products(rows.flatten(0, -2), self.first.T).unflatten(0, rows.shape[:-1])
         if self.by_batch:
             statistics = self.mean, self.variance
             hidden = batch_norm(hidden, *statistics, self.scale, self.shift, self.training)
@@ -97,7 +98,7 @@ class Block(nn.Module):
         weights, bias = self._folded(maps.flatten(0, 2))
         pooled = []
         for some in maps.split(max(TOKENS_AT_ONCE // maps[0, ..., 0].numel(), 1)):
-            hidden = torch.addmm(bias, some.flatten(0, 2), weights).relu_()
+            hidden = dot_products(some.flatten(0, 2), weights.T).add_(bias).relu_()
             channels_first = hidden.unflatten(0, some.shape[:3]).movedim(3, 1)
             pooled.append(adaptive_avg_pool2d(channels_first, grid).movedim(1, 3))
         return torch.cat(pooled)
@@ -109,9 +110,9 @@ class Block(nn.Module):
         if self.training:  # the outputs' statistics follow from the inputs'
             centre = rows.mean(0)
             offsets = rows - centre
-            covariance = offsets.T @ offsets / len(rows)  # [in, in]
+            covariance = dot_products(offsets.T, offsets.T) / len(rows)  # [in, in]
             mean = centre @ self.first
-            variance = ((covariance @ self.first) * self.first).sum(0)
+            variance = (dot_products(covariance, self.first.T) * self.first).sum(0)
             self.mean.lerp_(mean.detach(), NORM_MOMENTUM)
             self.variance.lerp_(variance.detach() * len(rows) / (len(rows) - 1), NORM_MOMENTUM)
         gain = self.scale * (variance + NORM_EPS).rsqrt()

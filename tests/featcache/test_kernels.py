@@ -39,9 +39,11 @@ def test_large_products_are_right_whatever_the_strides(first, shape):
         assert torch.allclose(found.double(), a.double() @ b.double().T, atol=2e-4)
 
 
-@pytest.mark.parametrize("size", [4, 100], ids=["small", "large"])
-def test_gradients_pass_through_at_every_size(size):
-    a, b = torch.randn(2, size, size, generator=torch.Generator().manual_seed(0)).requires_grad_()
+@pytest.mark.parametrize("shape", [(4, 4, 4), (100, 70, 130), (100, 130, 70)])
+def test_gradients_pass_through_at_every_size(shape):
+    rows, width, others = shape
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randn(n, width, generator=generator, requires_grad=True) for n in (rows, others))
     ours, torchs = (
         torch.autograd.grad(p.sin().sum(), (a, b)) for p in (dot_products(a, b), a @ b.T)
     )
