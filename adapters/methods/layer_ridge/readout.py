@@ -19,11 +19,11 @@ class Readout:
     ) -> None:
         # About one draw's mean, so that the expansion does not cancel away float32's digits.
         self._origin = means[0]
-        centres = torch.stack([*means]) - self._origin  # [draws, width]
-        self._squared_gains = torch.stack([*gains]).square()
+        centres = _stack(means) - self._origin  # [draws, width]
+        self._squared_gains = _stack(gains).square()
         self._cross_terms = 2 * self._squared_gains * centres
         self._squared_centres = (self._squared_gains * centres.square()).sum(1, keepdim=True)
-        self._weights = torch.stack([*weights])  # [draws, classes, width]
+        self._weights = _stack(weights)  # [draws, classes, width]
         self._of_centres = self._weights @ centres[:, :, None]  # [draws, classes, 1]
 
     def add_to(self, logits: Tensor, units: Tensor) -> None:
@@ -35,3 +35,8 @@ class Readout:
         squared_lengths = self._squared_centres - dot_products(self._cross_terms, offsets)
         squared_lengths += dot_products(self._squared_gains, offsets.square_())  # [draws, images]
         logits.addcmul_(scores, squared_lengths.clamp_(min=1e-12).rsqrt_()[:, None])
+
+
+def _stack(tensors: Sequence[Tensor]) -> Tensor:
+    """torch.stack, without the copy when there is one draw, as for each block that a model predicts."""
+    return tensors[0][None] if len(tensors) == 1 else torch.stack([*tensors])
