@@ -10,7 +10,7 @@ from torch import Tensor
 from adapters.episodes.features import Features
 from adapters.episodes.synthetic import SyntheticSet
 from adapters.episodes.task import Task
-from adapters.methods.base import Adapter, scorer_of
+from adapters.methods.base import Adapter, fits_singly, scorer_of
 from adapters.methods.registry import configured
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def _check_case(example: Adapter, task: Task, query: Features) -> None:
 
     tasks = [replace(task, labels=(task.labels + 1) % task.classes), task]
     other, again = fresh(), fresh()
-    kind.fit_many([other, again], tasks)
+    (Adapter if fits_singly(kind) else kind).fit_many([other, again], tasks)
     _same(scores(again), logits, "fit_many must agree with fit")
     with torch.no_grad():
         together = scorer_of([other, adapter])(query)

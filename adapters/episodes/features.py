@@ -1,5 +1,6 @@
 """The features of some images, read when a method asks for them."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -54,6 +55,19 @@ class Features:
         count = views[EMBEDDING].shape[1] if views else 0
         return cls(read, np.arange(len(embedding)), taps, embedding.device, count)
 
+    @classmethod
+    def read_together(cls, parts: Sequence["Features"]) -> "Features":
+        """The images of each in turn, without their views. Each read takes in all of them."""
+        if len(parts) == 1:
+            return parts[0]
+
+        def read(layer: str, rows: np.ndarray, _: int) -> Tensor:
+            whole = torch.cat([part._read(layer, part._rows, 0) for part in parts])
+            return whole if rows is every else whole[rows]
+
+        every = np.arange(sum(map(len, parts)))
+        return cls(read, every, parts[0].taps, parts[0].device)
+
     def __len__(self) -> int:
         return len(self._rows)
 
@@ -63,6 +77,11 @@ class Features:
     def unit(self, layer: str = EMBEDDING) -> Tensor:
         """[images, width], L2-normalised."""
         return self._remember("unit", layer, lambda: _to_unit(self._load(layer, 0)))
+
+    def unit_once(self, layer: str = EMBEDDING) -> Tensor:
+        """`unit`, but not kept for a second call, so that the next layer reuses its memory."""
+        kept = self._remembered.get(("unit", layer))
+        return _to_unit(self._load(layer, 0)) if kept is None else kept
 
     def views(self, layer: str = EMBEDDING) -> Tensor:
         """[images, views, width], raw. With no views in the cache, the image is its only view."""
@@ -162,18 +181,23 @@ class CacheReader:
 
     def __post_init__(self) -> None:
         self._held: dict[tuple[str, int], Tensor] = {}
+        self._reading = threading.Lock()
 
     def __call__(self, layer: str, rows: np.ndarray, views: int) -> Tensor:
         key = layer, views
         at = np.searchsorted(self.shared, rows).clip(max=max(len(self.shared) - 1, 0))
         if not len(self.shared) or (self.shared[at] != rows).any():
             return self._from_disk(layer, rows, views)
+        with self._reading:  # two draws at a time would both read the layer
+            if key not in self._held and self._has_room_for(layer, views):
+                self._held[key] = self._from_disk(layer, self.shared, views)
         if key not in self._held:
-            size = 2 * len(self.shared) * max(views, 1) * self.cache.taps[layer]
-            if size + sum(held.nbytes for held in self._held.values()) > SHARED_BYTES:
-                return self._from_disk(layer, rows, views)
-            self._held[key] = self._from_disk(layer, self.shared, views)
+            return self._from_disk(layer, rows, views)
         return self._held[key].index_select(0, torch.from_numpy(at))
+
+    def _has_room_for(self, layer: str, views: int) -> bool:
+        size = 2 * len(self.shared) * max(views, 1) * self.cache.taps[layer]
+        return size + sum(held.nbytes for held in self._held.values()) <= SHARED_BYTES
 
     def _from_disk(self, layer: str, rows: np.ndarray, views: int) -> Tensor:
         cache = self.cache

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def class_sums(values: Tensor, labels: Tensor, classes: int) -> Tensor:
     """values: [rows, ...]. labels: [rows]. Returns [classes, ...]. All may have [draws] in front."""
     if labels.ndim == 2:
-        sums = class_sums(values.flatten(0, 1), _across(labels, classes), len(labels) * classes)
+        sums = class_sums(values.flatten(0, 1), across(labels, classes), len(labels) * classes)
         return sums.unflatten(0, (len(labels), classes))
     return values.new_zeros(classes, *values.shape[1:]).index_add(0, labels, values)
 
@@ -26,12 +26,12 @@ def class_sums(values: Tensor, labels: Tensor, classes: int) -> Tensor:
 def rows_of(values: Tensor, rows: Tensor) -> Tensor:
     """values[rows], and for each draw if both have [draws] in front. Indexing is slower to train."""
     if rows.ndim == 2:
-        taken = rows_of(values.flatten(0, 1), _across(rows, values.shape[1]))
+        taken = rows_of(values.flatten(0, 1), across(rows, values.shape[1]))
         return taken.unflatten(0, rows.shape)
     return values.index_select(0, rows)
 
 
-def _across(numbers: Tensor, count: int) -> Tensor:
+def across(numbers: Tensor, count: int) -> Tensor:
     """[draws, rows] of numbers below `count`, renumbered to run on from draw to draw, in one list."""
     starts = torch.arange(0, len(numbers) * count, count, device=numbers.device)
     return (numbers + starts[:, None]).flatten()

@@ -181,11 +181,20 @@ class Adapter:
 def scorer_of(fitted: Sequence[Adapter]) -> Scorer:
     """For adapters of one class. Its own `logits` outranks a short cut that it only inherits."""
     kind = type(fitted[0])
-    ways = {"scorer", "logits_of_many", "logits"}
-    newest = next(own for ancestor in kind.__mro__ if (own := ways & vars(ancestor).keys()))
+    newest = _newest_of(kind, {"scorer", "logits_of_many", "logits"})
     if "scorer" in newest:
         return kind.scorer(fitted)
     return partial((kind if "logits_of_many" in newest else Adapter).logits_of_many, fitted)
+
+
+def fits_singly(kind: type[Adapter]) -> bool:
+    """Likewise, a class's own `fit` outranks a `fit_many` that it only inherits."""
+    return _newest_of(kind, {"fit", "fit_many", "draws_at_once"}) == {"fit"}
+
+
+def _newest_of(kind: type[Adapter], methods: set[str]) -> set[str]:
+    """Those of the methods that the class defines; or if none, its nearest ancestor that does."""
+    return next(own for ancestor in kind.__mro__ if (own := methods & vars(ancestor).keys()))
 
 
 def is_learnt(name: str) -> bool:

@@ -104,8 +104,6 @@ class DualClassifier(Adapter):
         return self
 
     def draws_at_once(self, task: Task) -> int:
-        if type(self).fit is not DualClassifier.fit:  # a subclass's own `fit` must be called
-            return 1
         numbers = len(task.labels) * task.support.taps[EMBEDDING]
         return min(max(MOST_NUMBERS_IN_KEYS // numbers, 1), MOST_DRAWS)
 

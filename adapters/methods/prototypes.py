@@ -10,18 +10,25 @@ from adapters.episodes.task import members_by_size
 
 RANK_TOLERANCE = 1e-10
 CLEARLY_INDEPENDENT = 1e-5  # well above float32's rounding
+CHANNELS_PER_POINT = 16
 
 
 def mahalanobis_distances(points: Tensor) -> Tensor:
     """Each point's distance to the mean, under the pseudo-inverse of their covariance.
 
-    points: [classes, shots, width]. Returns [classes, shots]. The squared distance is shots - 1
-    times the point's leverage, which the smaller of the two Gram matrices gives.
+    points: [classes, shots, width]. Returns [classes, shots].
     """
+    shots = points.shape[1]
+    distances = points.new_full(points.shape[:2], (shots - 1) / math.sqrt(shots))
+    dependent = ~_are_independent(points)
+    if dependent.any():
+        distances[dependent] = _by_leverage(points[dependent].double()).to(distances)
+    return distances
+
+
+def _by_leverage(points: Tensor) -> Tensor:
+    """The squared distance is shots - 1 times the leverage, which the smaller Gram matrix gives."""
     shots, width = points.shape[1:]
-    if shots <= width and _are_independent(points):
-        return points.new_full(points.shape[:2], (shots - 1) / math.sqrt(shots))
-    points = points.double()
     centred = points - points.mean(1, keepdim=True)
     gram = centred @ centred.mT if shots <= width else centred.mT @ centred
     spread, axes = torch.linalg.eigh(gram)  # [classes, rank], [classes, rank, rank]
@@ -33,16 +40,22 @@ def mahalanobis_distances(points: Tensor) -> Tensor:
     return ((shots - 1) * leverage).sqrt()
 
 
-def _are_independent(points: Tensor) -> bool:
-    """Whether no point is near the flat that its class-mates span. All are then equally far.
+def _are_independent(points: Tensor) -> Tensor:
+    """[classes]: whether no point is near the flat that its class-mates span. All are then equally far.
 
-    That is the usual case, and far cheaper to test than to solve.
+    That is the usual case, and far cheaper to test than to solve. Points that are independent in
+    some of the channels are so in all, so the first few will do.
     """
+    classes, shots, width = points.shape
+    if shots > width:
+        return points.new_zeros(classes, dtype=torch.bool)
+    points = points[:, :, : CHANNELS_PER_POINT * shots]
     edges = points[:, 1:] - points[:, :1]
     gram = edges @ edges.mT  # [classes, shots - 1, shots - 1]
     squared_lengths = gram.diagonal(dim1=1, dim2=2)
-    squared_lengths -= CLEARLY_INDEPENDENT * squared_lengths.sum(1, keepdim=True).clamp(min=1e-8)
-    return not torch.linalg.cholesky_ex(gram).info.any()
+    margin = CLEARLY_INDEPENDENT * squared_lengths.sum(1, keepdim=True)
+    squared_lengths -= margin.clamp(min=RANK_TOLERANCE * shots**2)
+    return torch.linalg.cholesky_ex(gram).info == 0
 
 
 class ClassMembers:
@@ -52,6 +65,7 @@ class ClassMembers:
         self.blocks = list(members_by_size(labels))
         self._by_class, counts = labels.argsort(stable=True), labels.bincount()
         self._starts = counts.cumsum(0) - counts
+        self._in_order = len(self.blocks) == 1 and bool((labels.diff() >= 0).all())
 
     def weighted_sums(self, features: Tensor, weights: Tensor) -> Tensor:
         """features: [support, width]. weights: [..., support]. Returns [..., classes, width]."""
@@ -69,14 +83,15 @@ class ClassMembers:
             if rows.shape[1] <= 2:  # one point, or two that mirror each other
                 weights[rows] = 1 / rows.shape[1]
             else:
-                points = features.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-                weights[rows] = (-mahalanobis_distances(points)).softmax(1).float()
+                points = features if self._in_order else features.index_select(0, rows.flatten())
+                weights[rows] = (-mahalanobis_distances(points.unflatten(0, rows.shape))).softmax(1)
         return weights
 
 
 def separability(prototypes: Tensor) -> Tensor:
-    """1 minus the mean cosine between different rows (eq. 2 and 3). prototypes: unit [classes, width]."""
-    classes, vectors = len(prototypes), prototypes.double()
+    """1 minus the mean cosine between different rows (eq. 2 and 3): unit [..., classes, width] to [...]."""
+    classes, vectors = prototypes.shape[-2], prototypes.double()
     # The sum over all pairs, less each row with itself, without a [classes, classes] matrix.
-    between = vectors.sum(0).square().sum() - vectors.square().sum()
-    return (1 - between / (classes * (classes - 1))).float()
+    all_pairs = torch.linalg.vector_norm(vectors.sum(-2), dim=-1).square()
+    with_itself = torch.linalg.vector_norm(vectors, dim=(-2, -1)).square()
+    return (1 - (all_pairs - with_itself) / (classes * (classes - 1))).float()

@@ -6,7 +6,7 @@ basis to corrections of the zero-shot logits. Equation numbers are the paper's.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from adapters.episodes.features import Features, block_layers
-from adapters.episodes.task import Needs, Task, balanced_weights, class_means
+from adapters.episodes.task import Needs, Task, across, balanced_weights, class_means
 from adapters.methods.base import Adapter, Saves
 from adapters.methods.class_bias import fit_temperature
 from adapters.methods.held_out import ENOUGH_PER_CLASS, held_out_folds
 from adapters.methods.prototypes import ClassMembers, separability
 from adapters.methods.search import validation_score
 from adapters.methods.text_alignment import aligned_text, visual_prototypes
-from adapters.methods.threads import on_one_thread_if_small
+from adapters.methods.threads import is_small, one_thread_if
 from featcache import EMBEDDING, dot_products
 
 CONSERVATIVE_MODALITIES = ("ct", "mri")
@@ -29,7 +29,16 @@ EPSILON = 1e-12
 MOST_FOLDS = 16
 ENOUGH_HELD_OUT = 2000
 LOGITS_AT_ONCE = 1_000_000
+# Draws whose layers are scored together share each step's overhead, but should fit in the cache.
+SUPPORT_AT_ONCE = 640
 RIDGES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 3.0)  # the paper's comes first, and wins a tie
+
+
+def prototype_responses(affinities: Tensor, beta: Tensor | float, reliability: Tensor) -> Tensor:
+    """Eq. 13. It overwrites the affinities, [..., classes, images]. reliability: [..., classes]."""
+    soft = (affinities + 1) / 2 if (reliability < 1).any() else None  # eq. 12
+    sharp = affinities.sub_(1).mul_(beta).exp_()  # eq. 6
+    return sharp if soft is None else torch.lerp(soft, sharp, reliability[..., None])
 
 
 def residual_map(basis: Tensor, residual: Tensor, ridge: float) -> Tensor:
@@ -44,6 +53,14 @@ def residual_map(basis: Tensor, residual: Tensor, ridge: float) -> Tensor:
     agreement = (residual * predicted).sum((-2, -1), keepdim=True)
     eta = agreement / (predicted.square().sum((-2, -1), keepdim=True) + EPSILON)  # eq. 18
     return eta * mapping
+
+
+class ScoredLayer(NamedTuple):
+    """Eq. 1 to 3, for one draw."""
+
+    sample_weights: Tensor  # pi, [support]
+    prototypes: Tensor  # [classes, width]
+    score: Tensor
 
 
 @dataclass(kw_only=True, eq=False)
@@ -101,15 +118,28 @@ class Tcla(Adapter):
         super().__post_init__()
         self._left_out: Tensor | None = None
 
-    @on_one_thread_if_small
     def fit(self, task: Task) -> Self:
+        self.fit_many([self], [task])
+        return self
+
+    def draws_at_once(self, task: Task) -> int:
+        return max(SUPPORT_AT_ONCE // len(task.labels), 1)
+
+    @classmethod
+    def fit_many(cls, adapters: Sequence[Self], tasks: Sequence[Task]) -> None:
+        with one_thread_if(is_small(tasks[0])):
+            scored = adapters[0]._score_layers(tasks)  # eq. 1 to 3
+            for adapter, task, layers in zip(adapters, tasks, scored, strict=True):
+                adapter._choose_layers(layers)  # eq. 4
+                adapter._fit_on_layers(task, [layers[name] for name in adapter.layers_])
+
+    def _fit_on_layers(self, task: Task, chosen: list[ScoredLayer]) -> None:
         mode = self.mode
         if mode == "auto":
             mode = "conservative" if task.modality in CONSERVATIVE_MODALITIES else "aggressive"
         conservative = mode == "conservative" and self.stage == "d"
 
         members = ClassMembers(task.labels)
-        sample_weights = self._select_layers(task, members)  # eq. 1 to 4
         self.text_ = self.zero_shot_scale * self._class_texts(task)  # eq. 8 to 11
         reliabilities = [self._reliability(task, layer, conservative) for layer in self.layers_]
         self.reliability_ = torch.stack(reliabilities)  # [layers, classes]
@@ -130,8 +160,8 @@ class Tcla(Adapter):
         for numbers in _enough_folds(folds[known], task).split(at_once) if known.any() else ():
             kept = folds != numbers[:, None]  # [folds, support]
             prototypes = [
-                self._prototypes(members, rows, sample_weights[layer] * kept)
-                for layer, rows in zip(self.layers_, features, strict=True)
+                self._prototypes(members, rows, layer.sample_weights * kept)
+                for layer, rows in zip(chosen, features, strict=True)
             ]
             basis = self._support_basis(prototypes, features)  # [folds, support, classes]
             balance = _balance_of_folds(task, kept)
@@ -149,7 +179,6 @@ class Tcla(Adapter):
         self.notes_ = {"mode": mode, "layers": " ".join(self.layers_)}
         if len(ridges) > 1:
             self.notes_["ridge"] = ridges[best]
-        return self
 
     def logits(self, features: Features) -> Tensor:
         return self.logits_of_many([self], features)[0]
@@ -160,21 +189,22 @@ class Tcla(Adapter):
 
         def cosines(vectors: list[Tensor], layer: str) -> Tensor:
             """vectors: [classes, width] for each draw. Returns [draws, classes, images]."""
-            products = dot_products(torch.cat(vectors), features.unit(layer))
+            products = dot_products(torch.cat(vectors), features.unit_once(layer))
             return products.unflatten(0, (len(vectors), -1))
 
-        affinities: list[dict[str, Tensor]] = [{} for _ in fitted]
-        for layer in {layer for tcla in fitted for layer in tcla.layers_}:
-            draws = [draw for draw, tcla in enumerate(fitted) if layer in tcla.layers_]
-            prototypes = [fitted[draw].prototypes_[layer] for draw in draws]
-            for draw, affinity in zip(draws, cosines(prototypes, layer), strict=True):
-                affinities[draw][layer] = affinity  # eq. 5
-
         logits = cosines([tcla.text_ for tcla in fitted], EMBEDDING)
-        for draw, tcla in enumerate(fitted):
-            basis = tcla._basis([affinities[draw][layer] for layer in tcla.layers_])
-            logits[draw].addmm_(tcla.correction_.T, basis)  # eq. 19
-        return logits.mT
+        basis = torch.zeros_like(logits)
+        for layer in sorted({layer for tcla in fitted for layer in tcla.layers_}):
+            draws = [draw for draw, tcla in enumerate(fitted) if layer in tcla.layers_]
+            choosers = [(fitted[draw], fitted[draw].layers_.index(layer)) for draw in draws]
+            affinities = cosines([tcla.prototypes_[layer] for tcla, _ in choosers], layer)  # eq. 5
+            beta = logits.new_tensor([tcla.beta for tcla, _ in choosers])[:, None, None]
+            reliability = torch.stack([tcla.reliability_[at] for tcla, at in choosers])
+            weights = torch.stack([tcla.layer_weights_[at] for tcla, at in choosers])[:, None, None]
+            responses = prototype_responses(affinities, beta, reliability).mul_(weights)
+            basis.index_add_(0, torch.tensor(draws, device=basis.device), responses)  # eq. 7
+        corrections = torch.stack([tcla.correction_ for tcla in fitted])
+        return logits.baddbmm_(corrections.mT, basis).mT  # eq. 19
 
     def left_out_logits(self) -> Tensor | None:
         return self._left_out
@@ -183,17 +213,26 @@ class Tcla(Adapter):
         chosen = self.layer_scores_.new_tensor([name in self.layers_ for name in self.candidates_])
         return {"layer_scores": self.layer_scores_, "layers_chosen": chosen}
 
-    def _select_layers(self, task: Task, members: ClassMembers) -> dict[str, Tensor]:
-        """Eq. 1 to 4. Returns each layer's sample weights, [support]."""
-        self.candidates_ = block_layers(task.support.taps, self.token)
-        sample_weights, prototypes, scores = {}, {}, []
-        for layer in self.candidates_:
-            features = task.support.unit(layer)
-            sample_weights[layer] = members.sample_weights(features)
-            prototypes[layer] = self._prototypes(members, features, sample_weights[layer])
-            scores.append(separability(normalize(prototypes[layer], dim=1)))  # eq. 2 and 3
-        self.layer_scores_ = torch.stack(scores)
+    def _score_layers(self, tasks: Sequence[Task]) -> list[dict[str, ScoredLayer]]:
+        """Eq. 1 to 3, for each draw. The draws' classes stand side by side, as if of one support."""
+        draws, classes = len(tasks), tasks[0].classes
+        supports = Features.read_together([task.support for task in tasks])
+        members = ClassMembers(across(torch.stack([task.labels for task in tasks]), classes))
+        scored: list[dict[str, ScoredLayer]] = [{} for _ in tasks]
+        for layer in block_layers(supports.taps, self.token):
+            features = supports.unit_once(layer)  # [draws x support, width]
+            weights = members.sample_weights(features)
+            prototypes = self._prototypes(members, features, weights).view(draws, classes, -1)
+            scores = separability(prototypes if self.renormalise else normalize(prototypes, dim=2))
+            for own, *found in zip(
+                scored, weights.view(draws, -1), prototypes, scores, strict=True
+            ):
+                own[layer] = ScoredLayer(*found)
+        return scored
 
+    def _choose_layers(self, scored: dict[str, ScoredLayer]) -> None:
+        self.candidates_ = list(scored)
+        self.layer_scores_ = torch.stack([layer.score for layer in scored.values()])
         ranked = self.layer_scores_.argsort(descending=True, stable=True).tolist()
         if self.keep_last or self.stage == "a":
             last = len(ranked) - 1
@@ -203,10 +242,9 @@ class Tcla(Adapter):
         chosen = sorted(ranked[:count])
 
         self.layers_ = [self.candidates_[at] for at in chosen]
-        self.prototypes_ = {layer: prototypes[layer] for layer in self.layers_}
+        self.prototypes_ = {layer: scored[layer].prototypes.clone() for layer in self.layers_}
         chosen_scores = self.layer_scores_[chosen].clamp(min=1e-9)
         self.layer_weights_ = normalize(chosen_scores, p=1, dim=0)  # omega of eq. 4
-        return sample_weights
 
     def _prototypes(self, members: ClassMembers, features: Tensor, weights: Tensor) -> Tensor:
         """Eq. 1. features: [support, width]. weights: [..., support]. Returns [..., classes, width]."""
@@ -236,26 +274,17 @@ class Tcla(Adapter):
         spread = class_means(squared_distances, task.labels, task.classes)[:, 0]  # v
         return (task.counts - 1) / task.counts * (-self.gamma * spread).exp()
 
-    def _basis(self, affinities: list[Tensor]) -> Tensor:
-        """Eq. 13. Each layer's affinities, and the result, are [..., classes, images]."""
-        basis = torch.zeros_like(affinities[0])
-        conservative = bool((self.reliability_ < 1).any())
-        layers = zip(affinities, self.layer_weights_, self.reliability_, strict=True)
-        for affinity, weight, reliability in layers:
-            kernel = (affinity - 1).mul_(self.beta).exp_()  # sharp, eq. 6
-            if conservative:
-                soft = (affinity + 1) / 2  # eq. 12
-                kernel = torch.lerp(soft, kernel, reliability[:, None])
-            basis.addcmul_(kernel, weight)  # eq. 7
-        return basis
-
     def _support_basis(self, prototypes: list[Tensor], features: list[Tensor]) -> Tensor:
         """K_S of eq. 15: [..., support, classes], from each chosen layer's prototypes and features."""
-        affinities = [
-            dot_products(own.flatten(0, -2), rows).unflatten(0, own.shape[:-1])
-            for own, rows in zip(prototypes, features, strict=True)
-        ]
-        return self._basis(affinities).mT
+        affinities = torch.stack(
+            [
+                dot_products(own.flatten(0, -2), rows).unflatten(0, own.shape[:-1])
+                for own, rows in zip(prototypes, features, strict=True)
+            ],
+            dim=-3,
+        )  # [..., layers, classes, support]
+        responses = prototype_responses(affinities, self.beta, self.reliability_)
+        return responses.mul_(self.layer_weights_[:, None, None]).sum(-3).mT  # eq. 7
 
     def _corrections(
         self,

@@ -13,6 +13,7 @@ from adapters.episodes.features import Features
 from adapters.episodes.task import Task, rows_of
 from adapters.methods.optimisers import Optimiser
 from adapters.methods.search import validation_score
+from adapters.methods.threads import stop_if_abandoned
 
 WARM_UP_RATE = 1e-5
 CHECKPOINTS = 50
@@ -86,6 +87,7 @@ def descend(
 ) -> Iterator[int]:
     """Minimise `loss`, yielding each step's number after it. The parameters end detached."""
     for step, batch in zip(range(schedule.steps), batches, strict=False):
+        stop_if_abandoned()
         with torch.enable_grad():
             loss(batch).backward()
         for optimiser in optimisers:

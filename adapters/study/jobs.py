@@ -1,17 +1,21 @@
 """One method on one draw, and the fitting of a list of those."""
 
 import time
-from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Episode
 from adapters.episodes.task import Task
-from adapters.methods.base import Adapter
+from adapters.methods.base import Adapter, fits_singly
 from adapters.methods.registry import Choice
+from adapters.methods.threads import is_small, side_by_side
 from adapters.unlabelled.by_text import fit_any_counts
 
 
@@ -34,49 +38,72 @@ class Fitted:
     seconds: float
 
 
-class Fitter:
-    """Fits jobs in their order. A method that can will fit some of its later draws along with one."""
+class Group(NamedTuple):
+    """Draws that their method fits in one call. If `light`, another group may be fitted meanwhile."""
 
-    def __init__(self, jobs: Sequence[Job], dataset: Dataset) -> None:
-        self._dataset, self._done_early = dataset, dict[int, Fitted]()
-        self._waiting = defaultdict[tuple, deque[Job]](deque)
-        for job in jobs:
-            self._waiting[self._shape(job)].append(job)
+    jobs: list[Job]
+    light: bool
 
-    def fit(self, job: Job) -> Fitted:
-        if id(job) not in self._done_early:
-            together = self._fit_next(self._waiting[self._shape(job)])
-            self._done_early |= {id(fitted.job): fitted for fitted in together}
-        return self._done_early.pop(id(job))
 
-    def _shape(self, job: Job) -> tuple[str, int, int, bool]:
-        """Jobs of one shape differ only in which images were drawn."""
+def fit_jobs(jobs: Sequence[Job], dataset: Dataset) -> Generator[Fitted, None, None]:
+    """In the order of the jobs. A method that can will fit some of its later draws along with one."""
+    place = {id(job): at for at, job in enumerate(jobs)}
+    groups = sorted(_groups(jobs, dataset), key=lambda group: place[id(group.jobs[0])])
+    done_early, due = dict[int, Fitted](), 0
+    for light, alike in groupby(groups, key=lambda group: group.light):
+        apply = side_by_side if light else map
+        for together in apply(
+            partial(_fit_together, dataset=dataset), (group.jobs for group in alike)
+        ):
+            done_early |= {place[id(fitted.job)]: fitted for fitted in together}
+            while due in done_early:
+                yield done_early.pop(due)
+                due += 1
+
+
+def is_safe_in_threads(adapter: Adapter, device: torch.device) -> bool:
+    """A user's method may seed torch or keep global state, and an encoder is shared by all draws."""
+    is_ours = type(adapter).__module__.startswith("adapters.methods.")
+    return (
+        is_ours and device.type == "cpu" and not (adapter.needs.images or adapter.needs.text_tower)
+    )
+
+
+def _groups(jobs: Sequence[Job], dataset: Dataset) -> Iterator[Group]:
+    # Jobs of one shape differ only in which images were drawn.
+    by_shape = defaultdict[tuple, list[Job]](list)
+    for job in jobs:
         episode = job.episode
-        views = self._dataset.support_views(episode.support)
-        return job.label, len(episode.fitted_rows), views, len(episode.validation) > 0
+        views = dataset.support_views(episode.support)
+        shape = job.label, len(episode.fitted_rows), views, len(episode.validation) > 0
+        by_shape[shape].append(job)
+    for alike in by_shape.values():
+        adapter, task = _prepared(alike[0], dataset)
+        singly = alike[0].episode.pick or fits_singly(type(adapter))
+        size = 1 if singly else max(adapter.draws_at_once(task), 1)
+        light = is_safe_in_threads(adapter, dataset.device) and is_small(task) and not task.pool
+        yield from (Group(alike[at : at + size], light) for at in range(0, len(alike), size))
 
-    def _fit_next(self, waiting: deque[Job]) -> list[Fitted]:
-        jobs = [waiting.popleft()]
-        adapter, task = self._prepared(jobs[0])
-        companions = 0 if jobs[0].episode.pick else adapter.draws_at_once(task) - 1
-        jobs += [waiting.popleft() for _ in range(min(companions, len(waiting)))]
-        prepared = [(adapter, task), *map(self._prepared, jobs[1:])]
-        adapters, tasks = zip(*prepared, strict=True)
 
-        started = time.perf_counter()
-        if jobs[0].episode.pick:  # a simulated expert's classes are unequal; a draw's never are
-            adapters = (fit_any_counts(adapter, task)[0],)
-        elif len(jobs) > 1:
-            adapter.fit_many(adapters, tasks)
-        else:
-            adapter.fit(task)
-        if task.labels.is_cuda:
-            torch.cuda.synchronize(task.labels.device)
-        seconds = (time.perf_counter() - started) / len(jobs)
-        return [Fitted(*own, seconds) for own in zip(jobs, adapters, strict=True)]
+def _fit_together(jobs: list[Job], dataset: Dataset) -> list[Fitted]:
+    adapters, tasks = zip(*(_prepared(job, dataset) for job in jobs), strict=True)
+    adapter, task = adapters[0], tasks[0]
 
-    def _prepared(self, job: Job) -> tuple[Adapter, Task]:
-        adapter = job.choice.create(self._dataset.settings(job.choice.name, job.episode))
-        task = self._dataset.task(job.episode, adapter.needs, job.choice.encoder)
-        adapter.text_tower = task.text_tower
-        return adapter, task
+    started = time.perf_counter()
+    if jobs[0].episode.pick:  # a simulated expert's classes are unequal; a draw's never are
+        adapters = (fit_any_counts(adapter, task)[0],)
+    elif len(jobs) > 1:
+        adapter.fit_many(adapters, tasks)
+    else:
+        adapter.fit(task)
+    if task.labels.is_cuda:
+        torch.cuda.synchronize(task.labels.device)
+    seconds = (time.perf_counter() - started) / len(jobs)
+    return [Fitted(*own, seconds) for own in zip(jobs, adapters, strict=True)]
+
+
+def _prepared(job: Job, dataset: Dataset) -> tuple[Adapter, Task]:
+    adapter = job.choice.create(dataset.settings(job.choice.name, job.episode))
+    task = dataset.task(job.episode, adapter.needs, job.choice.encoder)
+    adapter.text_tower = task.text_tower
+    return adapter, task

@@ -3,14 +3,17 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from adapters.episodes.dataset import Dataset
+from adapters.episodes.features import Features
+from adapters.methods.threads import side_by_side
 from adapters.scores.logits import checked_scorer
-from adapters.study.jobs import Fitted, Fitter, Job
+from adapters.study.jobs import Fitted, Job, fit_jobs, is_safe_in_threads
 from adapters.study.target import Target
 from featcache import FeatcacheError, reuse_freed_memory
 
@@ -30,24 +33,25 @@ def run_jobs(
     """
     reuse_freed_memory()
     dataset.share_rows([job.episode for job in jobs])
-    fitter, classes = Fitter(jobs, dataset), len(dataset.labels)
+    classes = len(dataset.labels)
     batch: list[Fitted] = []
     size, opened = 0, time.monotonic()
-    for position, job in enumerate(jobs, 1):
-        try:
-            batch.append(fitter.fit(job))
-        except (KeyboardInterrupt, FeatcacheError):
-            if batch:  # what is fitted is scored and kept; a second Ctrl-C skips even that
+    with closing(fit_jobs(jobs, dataset)) as fits:
+        for position, job in enumerate(jobs, 1):
+            try:
+                batch.append(next(fits))
+            except (KeyboardInterrupt, FeatcacheError):
+                if batch:  # what is fitted is scored and kept; a second Ctrl-C skips even that
+                    yield _score(batch, classes, target)
+                raise
+            advance(1)
+            adapter = batch[-1].adapter
+            size += _bytes(adapter.state) + 4 * len(target.query(job.episode)) * classes
+            due = time.monotonic() - opened > BATCH_SECONDS or adapter.needs.text_tower
+            due = due and not any(fitted.adapter.needs.images for fitted in batch)
+            if due or size > BATCH_BYTES or position == len(jobs):
                 yield _score(batch, classes, target)
-            raise
-        advance(1)
-        adapter = batch[-1].adapter
-        size += _bytes(adapter.state) + 4 * len(target.query(job.episode)) * classes
-        due = time.monotonic() - opened > BATCH_SECONDS or adapter.needs.text_tower
-        due = due and not any(fitted.adapter.needs.images for fitted in batch)
-        if due or size > BATCH_BYTES or position == len(jobs):
-            yield _score(batch, classes, target)
-            batch, size, opened = [], 0, time.monotonic()
+                batch, size, opened = [], 0, time.monotonic()
 
 
 def _score(batch: list[Fitted], classes: int, target: Target) -> Finished:
@@ -64,14 +68,20 @@ def _score(batch: list[Fitted], classes: int, target: Target) -> Finished:
         (members, checked_scorer([batch[at].adapter for at in members], classes, label))
         for (label, _), members in by_method.items()
     ]
-    for block, some in features.blocks():
+
+    def score_block(block: tuple[slice, Features]) -> None:
+        images, some = block
         for members, score in scorers:
             logits = score(some.of_encoder(batch[members[0]].job.choice.encoder)).mT
-            scores[members, :, block] = logits.cpu()[:, target.columns or slice(None)]
+            scores[members, :, images] = logits.cpu()[:, target.columns or slice(None)]
+
+    safe = all(is_safe_in_threads(fitted.adapter, features.device) for fitted in batch)
+    apply = side_by_side if safe else map
+    list(apply(score_block, features.blocks()))
     finished = []
     for fitted, query, logits in zip(batch, queries, scores, strict=True):
         own = logits if len(query) == len(rows) else logits[:, np.searchsorted(rows, query)]
-        finished.append((fitted, fitted.adapter.log_probabilities(own.T).numpy()))
+        finished.append((fitted, own.T.copy_(fitted.adapter.log_probabilities(own.T)).numpy()))
     return finished
 
 

@@ -13,7 +13,7 @@ from adapters.episodes.task import Prompts, Task
 from adapters.methods.calibration import fit_calibrated
 from adapters.methods.class_bias import fit_temperature
 from adapters.methods.held_out import held_out_folds
-from adapters.methods.layer_ridge import design, iterative, matrices, pilot, solvers
+from adapters.methods.layer_ridge import design, iterative, matrices, method, pilot, solvers
 from adapters.methods.layer_ridge.design import Design
 from adapters.methods.layer_ridge.iterative import IterativeSolver
 from adapters.methods.layer_ridge.method import LayerRidge
@@ -287,3 +287,27 @@ def test_the_temperature_is_recovered_and_stays_finite_on_a_perfect_support():
     assert fit_temperature(logits, labels) == pytest.approx(0.4, rel=0.05)
     temperature = fit_temperature(torch.eye(2).repeat(4, 1), torch.tensor([0, 1] * 4))
     assert torch.tensor(1 / temperature).sigmoid() == pytest.approx(0.9, abs=0.01)
+
+
+@pytest.mark.parametrize("counts", [(1, 1, 1), (6, 2, 5)])
+def test_the_pilots_bands_give_the_fit_that_reading_the_rows_again_gives(counts, monkeypatch):
+    data = SyntheticSet(3)
+    task, (query, _) = data.task(counts, LayerRidge.needs, spread=3), data.images([3] * 3)
+    reused, solved = LayerRidge().fit(task), []
+
+    def afresh(design, ridge, *_):
+        solved.append(design)
+        return KernelSolver(design, ridge)
+
+    monkeypatch.setattr(method, "BandSolver", afresh)
+    again = LayerRidge().fit(task)
+    assert solved and torch.allclose(reused.logits(query), again.logits(query), atol=1e-4)
+    assert (reused.temperature_ or 1) == pytest.approx(again.temperature_ or 1, rel=1e-3)
+
+
+def test_fits_with_different_texts_are_scored_together_as_they_are_alone():
+    data = SyntheticSet(3)
+    task, (query, _) = data.task([3] * 3, LayerRidge.needs), data.images([3] * 3)
+    fitted = [LayerRidge(descriptions=used).fit(task) for used in (True, False)]
+    alone = torch.stack([ridge.logits(query) for ridge in fitted])
+    assert torch.allclose(LayerRidge.logits_of_many(fitted, query), alone, atol=1e-5)

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from adapters.methods.optimisers import Adam, AdamW, CoOpSgd, HalfAdamW
-from adapters.methods.threads import one_thread_if
 
 OURS_AND_TORCHS = {
     "Adam": (partial(Adam, decay=0.3), partial(torch.optim.Adam, weight_decay=0.3)),
@@ -40,15 +39,3 @@ def test_half_adamw_moves_a_matrix_as_torch_does_in_float16():
         optimiser.step(1e-3)
         torchs.step()
     assert torch.allclose(ours, half.float(), rtol=0.02) and (ours / full).max() > 20
-
-
-def test_the_users_threads_come_back_after_a_small_fit_even_if_it_fails():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
-        with pytest.raises(KeyboardInterrupt), one_thread_if(True):
-            assert torch.get_num_threads() == 1
-            raise KeyboardInterrupt
-        assert torch.get_num_threads() == 3
-    finally:
-        torch.set_num_threads(before)

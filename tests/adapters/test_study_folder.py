@@ -7,8 +7,7 @@ import pytest
 import adapters
 import featcache
 from adapters import adapt
-from adapters.study import runner
-from adapters.study.jobs import Fitter
+from adapters.study import jobs, runner
 from featcache import FeatcacheError
 from tests.support.caches import figures, read_csv
 
@@ -29,8 +28,10 @@ def study(cache, tmp_path):
 
 
 def test_runs_that_are_done_are_kept_and_not_repeated(study, tmp_path, monkeypatch):
-    first, fits, fit = study(), [], Fitter.fit
-    monkeypatch.setattr(Fitter, "fit", lambda *given: fits.append(1) or fit(*given))
+    first, fits, fit = study(), [], jobs._fit_together
+    monkeypatch.setattr(
+        jobs, "_fit_together", lambda some, **on: fits.extend(some) or fit(some, **on)
+    )
     assert study().runs == first.runs and not fits
     more = study(method="tcla,zero-shot", seeds=3)
     assert more.runs[:2] == first.runs and len(fits) == 1 + 3

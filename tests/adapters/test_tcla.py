@@ -138,6 +138,32 @@ def test_gram_distances_are_the_direct_ones_also_with_many_shots_and_repeats(
     )
 
 
+def test_each_class_has_its_own_distances_whichever_channels_it_varies_in():
+    points = np.random.default_rng(0).normal(size=(3, 4, 200))
+    points[1, :, :100] = 0
+    points[2, 3] = points[2, 0]
+    points = unit(points)
+    found = mahalanobis_distances(torch.tensor(points))
+    assert np.allclose(found, [direct_distances(own) for own in points], atol=1e-5)
+    assert found[2].std() > 0.1
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "conservative", "renormalise": False}])
+def test_draws_fitted_together_are_those_fitted_alone(options):
+    data = SyntheticSet(3)
+    tasks = [
+        data.task(counts, Tcla.needs, spread=3) for counts in [(4, 4, 4), (1, 8, 3), (4, 4, 4)]
+    ]
+    together, (query, _) = [Tcla(**options) for _ in tasks], data.images([3] * 3)
+    Tcla.fit_many(together, tasks)
+    for fitted, logits, task in zip(
+        together, Tcla.logits_of_many(together, query), tasks, strict=True
+    ):
+        alone = Tcla(**options).fit(task)
+        assert torch.allclose(logits, alone.logits(query), atol=1e-5)
+        assert (fitted.notes_, fitted.temperature_) == (alone.notes_, alone.temperature_)
+
+
 def test_identical_points_are_no_distance_apart():
     assert not mahalanobis_distances(torch.full((1, 7, 3), 0.57735)).any()
 

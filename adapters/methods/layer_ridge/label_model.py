@@ -11,7 +11,7 @@ from torch import Tensor
 
 from adapters.episodes.task import balanced_weights
 
-SHARPNESSES = torch.logspace(0, 1.6, 17).tolist()
+SHARPNESSES = torch.logspace(0, 1.6, 17)
 NOISE_RATES = (0.0, 0.005, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4)
 TRUSTING_RATES = NOISE_RATES[:1]
 # Labels are presumed right as firmly as if this many had been checked.
@@ -26,13 +26,15 @@ HIGH_RATE = 0.15
 # this rate, another class has this probability.
 SUSPICIOUS_RATE, WORTH_CHECKING = 0.05, 0.8
 NEGLIGIBLE = 1e-4
+NUMBERS_AT_ONCE = 500_000
 
 
 def label_likelihoods(logits: Tensor, labels: Tensor, rates: tuple[float, ...]) -> Tensor:
     """[rates, sharpnesses, images]: the probability of each image's label."""
     margins = logits - logits.gather(1, labels[:, None])
     margins = margins.T.contiguous()  # [classes, images], which sums faster over a few classes
-    is_true_class = torch.stack([1 / (each * margins).exp_().sum(0) for each in SHARPNESSES])
+    sharpnesses = _some_at_a_time(SHARPNESSES.to(logits)[:, None, None], logits)
+    is_true_class = 1 / torch.cat([(some * margins).exp_().sum(1) for some in sharpnesses])
     noise = logits.new_tensor(rates)[:, None, None]
     by_mistake = noise / (logits.shape[1] - 1) * (1 - is_true_class)
     return ((1 - noise) * is_true_class + by_mistake).clamp(min=1e-30)
@@ -78,6 +80,11 @@ class Verdict:
         return cls(noise, beliefs, torch.where(convincing, likeliest, labels))
 
 
+def _some_at_a_time(sharpnesses: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
+    """All at once for a small support, where each step's overhead is most of its cost."""
+    return sharpnesses.split(max(NUMBERS_AT_ONCE // logits.numel(), 1))
+
+
 def _true_classes(
     logits: Tensor, labels: Tensor, counts: Tensor, likelihoods: Tensor, evidence: Tensor
 ) -> Tensor:
@@ -92,8 +99,9 @@ def _true_classes(
     # Bayes' rule, but for its factor p(class | image): [sharpnesses, images].
     factors = ((shares * mistakes)[:, :, None] / likelihoods).sum(0)
     others = torch.zeros_like(logits)
-    for at in (shares[1:].sum(0) > NEGLIGIBLE).nonzero()[:, 0].tolist():
-        others.addcmul_((SHARPNESSES[at] * logits).softmax(1), factors[at, :, None])
+    for at in _some_at_a_time((shares[1:].sum(0) > NEGLIGIBLE).nonzero()[:, 0], logits):
+        given_image = (SHARPNESSES.to(logits)[at, None, None] * logits).softmax(2)
+        others += given_image.mul_(factors[at, :, None]).sum(0)
     others.scatter_(1, labels[:, None], 0.0)
     own = (1 - others.sum(1, keepdim=True)).clamp(min=0)
 

@@ -39,8 +39,8 @@ def add_lower_gram(gram: Tensor, vectors: Tensor, title: str = "") -> None:
 
 
 def inverse_of(matrix: Tensor) -> Tensor:
-    whitener = _small_whitener(matrix)
-    return whitener.T @ whitener
+    """[..., size, size]. It is symmetric, so its transpose is the same, and lies in rows."""
+    return torch.cholesky_inverse(torch.linalg.cholesky(matrix)).mT
 
 
 def whitener_of(lower: Tensor) -> Tensor:

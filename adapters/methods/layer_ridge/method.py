@@ -1,6 +1,6 @@
 """layer-ridge. docs/layer-ridge.md gives the method; the steps here are numbered as there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,12 +16,18 @@ from adapters.methods.held_out import held_out_folds
 from adapters.methods.layer_ridge.design import Design
 from adapters.methods.layer_ridge.label_model import Verdict
 from adapters.methods.layer_ridge.pilot import RIDGES, Pilot, pilot_images
-from adapters.methods.layer_ridge.prior import TextPrior, prior_terms
+from adapters.methods.layer_ridge.prior import TextPrior, prior_scorer
 from adapters.methods.layer_ridge.readout import Readout
 from adapters.methods.layer_ridge.scaling import Scaling, depth_bands, layer_lengths, unit_rows
-from adapters.methods.layer_ridge.solvers import cheapest_solver
+from adapters.methods.layer_ridge.solvers import (
+    Band,
+    BandSolver,
+    KernelSolver,
+    Solver,
+    cheapest_solver,
+)
 from adapters.methods.threads import on_one_thread_if_small
-from featcache import EMBEDDING, dot_products, limits
+from featcache import EMBEDDING, limits
 
 MOST_ROWS_WITH_VIEWS = 4096
 MOST_LABELS_TIMES_CLASSES = 100_000_000
@@ -81,7 +87,7 @@ class LayerRidge(Adapter):
 
         # Steps 1 to 3: the layers' scaling, the prior, and the weights of both.
         scaling = Scaling.of(whole_images, task.balance)
-        lengths, ridge = self._prepare(task, whole_images, scaling)
+        lengths, ridge, bands = self._prepare(task, whole_images, scaling)
         self.notes_ = {"ridge": ridge, "views": support.view_count}
 
         # Step 4. A row is the standardised layers side by side, and then a constant.
@@ -95,9 +101,15 @@ class LayerRidge(Adapter):
             rows[:, -1] = intercept
 
         design = Design(fill, width, per_image, task.balance, folds, support.stored_order())
-        solver = kind(design, ridge)
+        if kind is KernelSolver and len(bands[0].rows) == len(support) * per_image:
+            constant = Band.of(task.balance.new_ones(len(support), 1))
+            weights = [*self.band_weights_, intercept**2]
+            solver: Solver = BandSolver(design, ridge, [*bands, constant], weights)
+        else:
+            solver = kind(design, ridge)
+        prior = self._prior_scorer([self])
         embeddings = (unit_rows(block, EMBEDDING) for _, block in support.blocks())
-        prior_logits = torch.cat([self._prior_of_many([self], rows)[0].T for rows in embeddings])
+        prior_logits = torch.cat([prior(rows)[0].T for rows in embeddings])
 
         def residuals(beliefs: Tensor) -> Tensor:
             """Y - 1/C - m(S): [support, classes] to [rows, classes]."""
@@ -125,6 +137,7 @@ class LayerRidge(Adapter):
 
     @classmethod
     def scorer(cls, fitted: Sequence[Self]) -> Scorer:
+        prior = cls._prior_scorer(fitted)
         biases = torch.stack([ridge.bias_ for ridge in fitted])[:, :, None]
         readouts = {
             layer: Readout(
@@ -136,10 +149,10 @@ class LayerRidge(Adapter):
         }
 
         def score(features: Features) -> Tensor:
-            logits = cls._prior_of_many(fitted, features.unit())  # [draws, classes, images]
+            logits = prior(features.unit())  # [draws, classes, images]
             logits += biases
             for layer, readout in readouts.items():
-                readout.add_to(logits, features.unit(layer))
+                readout.add_to(logits, features.unit_once(layer))
             return logits.mT
 
         return score
@@ -155,16 +168,17 @@ class LayerRidge(Adapter):
         return TextPrior(self.text_, self.text_bias_, self.zero_shot_)
 
     @classmethod
-    def _prior_of_many(cls, fitted: Sequence[Self], embeddings: Tensor) -> Tensor:
-        """m(x): [draws, classes, images]."""
-        terms = prior_terms([ridge._prior for ridge in fitted], embeddings)
-        weights = terms.new_tensor([ridge.prior_weights_ for ridge in fitted]).T  # [2, draws]
-        return terms.mul_(weights[:, :, None, None]).sum(0)
+    def _prior_scorer(cls, fitted: Sequence[Self]) -> Callable[[Tensor], Tensor]:
+        weights = fitted[0].text_.new_tensor([ridge.prior_weights_ for ridge in fitted])
+        return prior_scorer([ridge._prior for ridge in fitted], weights)
 
     def _prepare(
         self, task: Task, support: Features, scaling: Scaling
-    ) -> tuple[dict[str, float], float]:
-        """Sets the prior, its weights and the bands'. Returns each layer's length, and the ridge."""
+    ) -> tuple[dict[str, float], float, list[Band]]:
+        """Sets the prior, its weights and the bands'.
+
+        Returns each layer's length, the ridge, and the bands of the images that were tuned on.
+        """
         self.mean_, self.gain_ = scaling.mean, scaling.gain
         prior = TextPrior.of(task, support.unit(), self.descriptions)
         self.text_, self.text_bias_, self.zero_shot_ = prior
@@ -172,16 +186,18 @@ class LayerRidge(Adapter):
         chosen = pilot_images(task)
         images = support if len(chosen) == len(support) else support.take(chosen)
         classes, labels = task.labels[chosen].unique(return_inverse=True)
-        bands, starting_weights = depth_bands(support.taps)
+        layers_by_band, starting_weights = depth_bands(support.taps)
 
-        kernels = []  # for each band, the mean cosine over its layers: [images, images]
-        for band in bands:
-            rows = scaling.rows(images, dict.fromkeys(band, len(band) ** -0.5))
-            kernels.append(dot_products(rows, rows))
-        terms = prior_terms([self._prior], images.unit())[:, 0]  # [2, all classes, images]
+        # A band's kernel is the mean cosine over its layers.
+        bands = [
+            Band.of(scaling.rows(images, dict.fromkeys(layers, len(layers) ** -0.5)))
+            for layers in layers_by_band
+        ]
+        kernels = torch.stack([band.kernel for band in bands]).double()
+        terms = prior.terms(images.unit())  # [2, all classes, images]
         terms = terms.mT[:, :, classes].double()  # [2, images, the sample's classes]
         terms = terms - terms.mean(2, keepdim=True)
-        pilot = Pilot(torch.stack(kernels).double(), terms, labels, task.groups[chosen])
+        pilot = Pilot(kernels, terms, labels, task.groups[chosen])
 
         band_weights = terms.new_tensor(starting_weights)
         if self.tune_layers:
@@ -191,7 +207,7 @@ class LayerRidge(Adapter):
             band_weights, ridges, self.tune_prior, self.robust
         )
         self.prior_weights_, self.band_weights_ = prior_weights.tolist(), band_weights.tolist()
-        return layer_lengths(bands, self.band_weights_), ridge
+        return layer_lengths(layers_by_band, self.band_weights_), ridge, bands
 
     def _learn_from(self, left_out: Tensor, task: Task, known: Tensor) -> Tensor:
         """Sets the temperature and the suspects. Returns the targets to fit: [support, classes]."""
@@ -204,10 +220,10 @@ class LayerRidge(Adapter):
 
     def _keep(self, weights: Tensor, lengths: dict[str, float], intercept: float) -> None:
         """weights: [widths + 1, classes]. Each layer's block takes in its length and its gain."""
-        blocks = weights[:-1].split([len(self.gain_[layer]) for layer in lengths])
         self.bias_ = intercept * weights[-1]
+        blocks = weights[:-1].T.split([len(self.gain_[layer]) for layer in lengths], dim=1)
         self.weights_ = {
-            layer: (lengths[layer] * self.gain_[layer][:, None] * block).T.contiguous()
+            layer: (lengths[layer] * self.gain_[layer] * block).contiguous()
             for layer, block in zip(lengths, blocks, strict=True)
         }
 

@@ -87,13 +87,13 @@ class LayerRidgePool(LayerRidge):
         pool, device = task.pool, task.labels.device
         images = support.followed_by(pool)
         scaling = Scaling.of(images, torch.ones(len(images), device=device))
-        lengths, ridge = self._prepare(task, support, scaling)
+        lengths, ridge, _ = self._prepare(task, support, scaling)
         self.notes_ = {"ridge": ridge, "pool": len(pool)}
 
         rows = pad(scaling.rows(images, lengths), (0, 1), value=INTERCEPT)  # [images, widths + 1]
         lower = rows.new_zeros(len(rows), len(rows))
         add_lower_gram(lower, rows)
-        prior = self._prior_of_many([self], images.unit())[0].T
+        prior = self._prior_scorer([self])(images.unit())[0].T
         training = SelfTraining(lower.tril() + lower.tril(-1).T, prior, ridge)
         positions = torch.arange(len(images), device=device)
         labelled, unlabelled = positions.split([len(support), len(pool)])

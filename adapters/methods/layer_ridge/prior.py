@@ -1,6 +1,6 @@
 """The text's opinion of an image, m(x), which the ridge regression corrects."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,19 @@ class TextPrior(NamedTuple):
         # At half the model's own scale, the runner-up classes still carry information.
         return cls(text, text @ mean_embedding, prompts.logit_scale / 2 * templates)
 
+    def terms(self, embeddings: Tensor) -> Tensor:
+        """The two terms of m(x): the cosines less their support mean, and the zero-shot probabilities.
+
+        embeddings: unit [images, width]. Returns [2, classes, images], centred over classes.
+        """
+        cosines = dot_products(self.text, embeddings) - self.support_mean[:, None]
+        probabilities = dot_products(self.zero_shot, embeddings).softmax(0)
+        terms = torch.stack([COSINE_SCALE * cosines, probabilities])
+        return terms.sub_(terms.mean(1, keepdim=True))
+
+    def has_text_of(self, other: "TextPrior") -> bool:
+        return self.text.equal(other.text) and self.zero_shot.equal(other.zero_shot)
+
 
 def prior_text(prompts: Prompts, descriptions: bool = True) -> Tensor:
     """[classes, width]: the templates, averaged with the descriptions if there are any."""
@@ -37,16 +50,17 @@ def prior_text(prompts: Prompts, descriptions: bool = True) -> Tensor:
     return prompts.classifier()
 
 
-def prior_terms(priors: Sequence[TextPrior], embeddings: Tensor) -> Tensor:
-    """The two terms of m(x): the cosines less their support mean, and the zero-shot probabilities.
-
-    embeddings: unit [images, width]. Returns [2, draws, classes, images], centred over classes.
-    """
-    vectors = torch.stack([torch.cat([prior.text, prior.zero_shot]) for prior in priors])
-    distinct = vectors[:1] if (vectors == vectors[0]).all() else vectors  # a study's draws share it
-    products = dot_products(distinct.flatten(0, 1), embeddings)
-    cosines, zero_shot = products.view(len(distinct), 2, -1, len(embeddings)).unbind(1)
-    support_means = torch.stack([prior.support_mean for prior in priors])[:, :, None]
-    centred = COSINE_SCALE * (cosines - support_means)
-    terms = torch.stack([centred, zero_shot.softmax(1).expand_as(centred)])
-    return terms.sub_(terms.mean(2, keepdim=True))
+def prior_scorer(priors: Sequence[TextPrior], weights: Tensor) -> Callable[[Tensor], Tensor]:
+    """m(x) for each draw: unit [images, width] to [draws, classes, images]. weights: [draws, 2]."""
+    first, *others = priors
+    if not all(prior.has_text_of(first) for prior in others):
+        each = [
+            prior_scorer([prior], own[None]) for prior, own in zip(priors, weights, strict=True)
+        ]
+        return lambda embeddings: torch.cat([score(embeddings) for score in each])
+    # A study's draws share their text, so their terms differ only by the support's means.
+    shifts = first.support_mean - torch.stack([prior.support_mean for prior in priors])
+    shifts = COSINE_SCALE * weights[:, :1] * (shifts - shifts.mean(1, keepdim=True))
+    return lambda embeddings: torch.tensordot(weights, first.terms(embeddings), 1).add_(
+        shifts[:, :, None]
+    )

@@ -67,26 +67,30 @@ class Scaling:
     @classmethod
     def of(cls, support: Features, balance: Tensor) -> "Scaling":
         """balance: [support], each image's weight."""
-        mean, gain = {}, {}
         shares = balance / balance.sum()
         _, first_block = next(support.blocks())
         if len(first_block) < len(support):
             order = support.stored_order()
             support, shares = support.take(order), shares[order]
-        for layer in support.taps:
-            # About the first image, since early layers vary too little for float32 about zero.
-            origin = first_block.unit(layer)[0].clone()
-            mean_offset, mean_square = torch.zeros_like(origin), torch.zeros_like(origin)
-            for rows, block in support.blocks():
-                offsets = block.unit(layer) - origin
-                mean_offset += shares[rows] @ offsets
-                mean_square += shares[rows] @ offsets.square()
-            variance = (mean_square - mean_offset.square()).clamp(min=0)
-            # Shrinking towards the mean variance keeps a ResNet's dead channels from blowing up.
-            shrunk = torch.lerp(variance, variance.mean(), SHRINKAGE)
-            mean[layer] = origin + mean_offset
-            gain[layer] = shrunk.clamp(min=1e-14).rsqrt()
-        return cls(mean, gain)
+        # About the first image, since early layers vary too little for float32 about zero.
+        origins = [first_block.unit(layer)[0].clone() for layer in support.taps]
+        widths, origin = list(support.taps.values()), torch.cat(origins)
+        mean_offset, mean_square = torch.zeros_like(origin), torch.zeros_like(origin)
+        sums = mean_offset.split(widths), mean_square.split(widths)
+        for rows, block in support.blocks():
+            own_shares = shares[rows]
+            for layer, own_origin, of_offsets, of_squares in zip(
+                support.taps, origins, *sums, strict=True
+            ):
+                offsets = (block.unit(layer) - own_origin).T  # [width, images]
+                of_offsets.addmv_(offsets, own_shares)
+                of_squares.addmv_(offsets.square_(), own_shares)
+        variance = (mean_square - mean_offset.square()).clamp(min=0)  # [widths]
+        # Shrinking towards the mean variance keeps a ResNet's dead channels from blowing up.
+        usual = torch.cat([own.mean().expand_as(own) for own in variance.split(widths)])
+        gain = torch.lerp(variance, usual, SHRINKAGE).clamp(min=1e-14).rsqrt()
+        by_layer = (each.split(widths) for each in (origin + mean_offset, gain))
+        return cls(*(dict(zip(support.taps, parts, strict=True)) for parts in by_layer))
 
     def rows(
         self, images: Features, lengths: Mapping[str, float], out: Tensor | None = None
@@ -101,9 +105,9 @@ class Scaling:
                 len(images) * (1 + images.view_count), sum(widths), device=images.device
             )
         for (layer, length), part in zip(lengths.items(), out.split(widths, 1), strict=True):
-            standardised = (unit_rows(images, layer) - self.mean[layer]).mul_(self.gain[layer])
-            norms = torch.linalg.vector_norm(standardised, dim=1, keepdim=True)
-            torch.mul(standardised, length / norms.clamp_(min=1e-12), out=part)
+            torch.sub(unit_rows(images, layer), self.mean[layer], out=part).mul_(self.gain[layer])
+            norms = torch.linalg.vector_norm(part, dim=1, keepdim=True)
+            part.div_(norms.clamp_(min=1e-12).div_(length))
         return out
 
 

@@ -4,7 +4,8 @@ The kernel form holds rows x rows numbers, and the feature form width x width ho
 there are. Both give the same answer. Where either would be slow, the iterative solver takes over.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -86,6 +87,39 @@ class KernelSolver:
         return self._solved[1]
 
 
+class Band(NamedTuple):
+    """Some layers' part of each image's row, [images, widths], and its kernel, [images, images]."""
+
+    rows: Tensor
+    kernel: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor) -> "Band":
+        return cls(rows, dot_products(rows, rows))
+
+
+class BandSolver(KernelSolver):
+    """For a design whose rows are these bands side by side, each times the root of its weight.
+
+    The pilot has made them for a small support, so nothing is read or multiplied again.
+    """
+
+    def __init__(
+        self, design: Design, ridge: float, bands: Sequence[Band], weights: Sequence[float]
+    ) -> None:
+        self._design, self._solved = design, None
+        self._bands = list(zip(bands, weights, strict=True))
+        kernel = torch.diag(ridge / design.row_weights)
+        for band, weight in self._bands:
+            kernel.add_(band.kernel, alpha=weight)
+        self._whitener = whitener_of(kernel)
+
+    def weights(self, targets: Tensor) -> Tensor:
+        duals = self._duals(targets).float().T  # [classes, images]
+        parts = [dot_products(weight**0.5 * duals, band.rows.T) for band, weight in self._bands]
+        return torch.cat(parts, 1).T
+
+
 class FeatureSolver:
     """Factors X^T B X + ridge I, and streams the rows from the cache on each pass."""
 
@@ -150,9 +184,10 @@ def _factor(lower: Tensor) -> Tensor:
     return torch.linalg.cholesky(lower.double() if len(lower) <= FLOAT64_UP_TO else lower)
 
 
-def cheapest_solver(
-    rows: int, width: int, classes: int
-) -> type[KernelSolver | FeatureSolver | IterativeSolver]:
+Solver = KernelSolver | FeatureSolver | IterativeSolver
+
+
+def cheapest_solver(rows: int, width: int, classes: int) -> type[Solver]:
     """By their arithmetic, with the held-out scores. Of the exact two, that with the smaller matrix."""
     in_kernel_form = rows**2 * (width + 2 * rows / 3)
     in_feature_form = width**2 * (2 * rows + width / 3)
