@@ -44,6 +44,9 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _stop)
     # torch's idle threads spin by default, and on a busy machine that starves the one with work.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Linux then maps a large tensor in a few pages, as it does NumPy's arrays.
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Searching torch's objects for cycles, as they are imported, would add a second.
     gc.set_threshold(100_000)
     # So would Python's last search, at exit.

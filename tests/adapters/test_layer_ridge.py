@@ -69,13 +69,16 @@ def test_a_large_matrix_is_inverted_strip_by_strip(monkeypatch):
     monkeypatch.setattr(matrices, "FLOAT64_UP_TO", 0)
     monkeypatch.setattr(matrices, "ROWS_IN_A_STRIP", 4)
     vectors = torch.randn(45, 60, generator=torch.Generator().manual_seed(0))
-    lower, steps = torch.eye(45), []
-    matrices.add_lower_gram(lower, vectors)
+    ridges, steps = torch.linspace(1, 2, 45), []
     with featcache.on_progress(steps.append):
-        whitener = matrices.whitener_of(lower)
-    inverse = torch.linalg.inv(vectors @ vectors.T + torch.eye(45))
-    assert torch.allclose(whitener.T @ whitener, inverse, atol=1e-5)
-    assert torch.allclose(matrices.solve(whitener, vectors), inverse @ vectors, atol=1e-4)
+        whitener = matrices.Whitener(matrices.gram_strips(vectors, "Fitting"), ridges)
+    whole = vectors @ vectors.T + torch.diag(ridges)
+    inverse = torch.linalg.inv(whole)
+    assert torch.allclose(whitener.solve(vectors), inverse @ vectors, atol=1e-4)
+    assert torch.allclose(1 / whitener.diagonal(), torch.linalg.cholesky(whole).diagonal())
+    groups = torch.tensor([[5, 6, 44], [9, 30, 31]])
+    blocks = torch.stack([inverse[rows][:, rows] for rows in groups])
+    assert torch.allclose(whitener.blocks_of_inverse(groups), blocks, atol=1e-5)
     assert steps[-1].done == steps[-1].total == 12
 
 

@@ -12,7 +12,7 @@ from torch.linalg import vecdot
 
 from adapters.methods.held_out import REFITS
 from adapters.methods.layer_ridge.design import Design
-from adapters.methods.layer_ridge.matrices import add_lower_gram, solve, whitener_of
+from adapters.methods.layer_ridge.matrices import Whitener, gram_strips
 from featcache import FeatcacheError, dot_products, progress
 
 SAMPLED_ROWS = 4096
@@ -34,19 +34,18 @@ class SampledScatter:
         drawn = torch.multinomial(design.weights.cpu(), draws, True, generator=generator)
         images, times = drawn.to(design.groups.device).unique(return_counts=True)
         self._rows = design.read(images)  # [sample, width]
-        kernel = self._rows.new_zeros(len(self._rows), len(self._rows))
-        add_lower_gram(kernel, self._rows)
+        kernel = list(gram_strips(self._rows))
 
         weight_of_a_draw = design.weights.sum() / (draws * design.per_image)
         weights = weight_of_a_draw * times.repeat_interleave(design.per_image)
         # The last pivots of a Cholesky factor say how much of a row the others leave unexplained.
-        pivots = 1 / whitener_of(kernel + torch.diag(ridge / weights)).diagonal().square()
+        pivots = 1 / Whitener(kernel, ridge / weights).diagonal().square()
         floor = float(weight_of_a_draw * pivots[-max(len(pivots) // 10, 1) :].mean())
-        self._whitener = whitener_of(kernel + torch.diag(floor / weights))
+        self._whitener = Whitener(kernel, floor / weights)
 
     def divide(self, vectors: Tensor) -> Tensor:
         """[vectors, width] times its inverse, up to a factor, by Woodbury's identity."""
-        duals = solve(self._whitener, dot_products(self._rows, vectors)).float()
+        duals = self._whitener.solve(dot_products(self._rows, vectors)).float()
         return vectors - dot_products(duals.T, self._rows.T)
 
 

@@ -16,9 +16,9 @@ from adapters.methods.layer_ridge.design import Design
 from adapters.methods.layer_ridge.iterative import SAMPLED_ROWS, IterativeSolver
 from adapters.methods.layer_ridge.matrices import (
     FLOAT64_UP_TO,
+    Whitener,
     add_lower_gram,
-    solve,
-    whitener_of,
+    gram_strips,
     with_progress,
 )
 from featcache import dot_products
@@ -60,9 +60,7 @@ class KernelSolver:
         blocks = zip(images.split(size), self._rows.split(size * design.per_image), strict=True)
         for some, values in blocks:
             design.fill(some, values)
-        kernel = torch.diag(ridge / design.row_weights)
-        add_lower_gram(kernel, self._rows, "Comparing images")
-        self._whitener = whitener_of(kernel)
+        self._whitener = Whitener(gram_strips(self._rows, "Fitting"), ridge / design.row_weights)
         self._solved: tuple[Tensor, Tensor] | None = None
 
     def weights(self, targets: Tensor) -> Tensor:
@@ -71,19 +69,16 @@ class KernelSolver:
 
     def left_out(self, targets: Tensor) -> Tensor:
         """[images, classes]: the residual of each image's first row, with its group left out."""
-
-        def blocks_of_inverse(rows: Tensor) -> Tensor:
-            columns = self._whitener.index_select(1, rows.flatten()).T.unflatten(0, rows.shape)
-            return dot_products(columns, columns)
-
         design = self._design
         members = map(design.rows_of, equal_sized_groups(design.groups, design.images_at_once // 2))
-        residuals = left_out_residuals(blocks_of_inverse, self._duals(targets), members)
+        residuals = left_out_residuals(
+            self._whitener.blocks_of_inverse, self._duals(targets), members
+        )
         return residuals[:: design.per_image].float()
 
     def _duals(self, targets: Tensor) -> Tensor:
         if not (self._solved and torch.equal(self._solved[0], targets)):
-            self._solved = targets, solve(self._whitener, targets)
+            self._solved = targets, self._whitener.solve(targets)
         return self._solved[1]
 
 
@@ -109,10 +104,8 @@ class BandSolver(KernelSolver):
     ) -> None:
         self._design, self._solved = design, None
         self._bands = list(zip(bands, weights, strict=True))
-        kernel = torch.diag(ridge / design.row_weights)
-        for band, weight in self._bands:
-            kernel.add_(band.kernel, alpha=weight)
-        self._whitener = whitener_of(kernel)
+        kernel = torch.stack([weight * band.kernel for band, weight in self._bands]).sum(0)
+        self._whitener = Whitener([kernel], ridge / design.row_weights)
 
     def weights(self, targets: Tensor) -> Tensor:
         duals = self._duals(targets).float().T  # [classes, images]
