@@ -44,11 +44,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _stop)
     # torch's idle threads spin by default, and on a busy machine that starves the one with work.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    # Linux then maps a large tensor in a few pages, as it does NumPy's arrays.
-    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # Searching torch's objects for cycles, as they are imported, would add a second.
-    gc.set_threshold(100_000)
+    # The libraries are nearly a million objects, and searching them for cycles would add a second.
+    gc.set_threshold(2_000_000)
     # So would Python's last search, at exit.
     atexit.register(gc.freeze)
     # featcache holds its own limit on pixels, and reports a bad file once, as skipped.

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_softmax
 
 from featcache import FeatcacheError, name_some, records, same_but_for_case
 
@@ -77,6 +76,8 @@ def with_prevalence(
         raise FeatcacheError(
             f"`prevalence` sums to {total:g}. Each class needs a share above 0, and together they make 1."
         )
+    from scipy.special import log_softmax
+
     return log_softmax(log_probabilities + np.log(shares), axis=1)
 
 

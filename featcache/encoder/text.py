@@ -1,6 +1,7 @@
 """A text tower: sentences to embeddings, and learnt word vectors to embeddings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from featcache.devices import exact_float32
-from featcache.encoder.hub import OFFLINE_ADVICE
+from featcache.encoder.hub import OFFLINE_ADVICE, explained
 from featcache.errors import FeatcacheError
 from featcache.reporting import progress
 
@@ -16,20 +17,33 @@ SENTENCES_PER_BATCH = 32
 
 
 class TextTower:
-    """Each library's subclass supplies `tokenize` and `_encode_tokens`."""
+    """Each library's subclass supplies `context_length`, `tokenize` and `_encode_tokens`."""
 
     def __init__(
-        self, network: Any, vocabulary: nn.Module, tokenizer: Any, context_length: int, name: str
+        self, network: Any, vocabulary: nn.Module, load_tokenizer: Callable[[], Any], name: str
     ) -> None:
-        self.network, self.tokenizer, self.context_length = network, tokenizer, context_length
-        self._vocabulary = vocabulary
+        self.network, self._vocabulary = network, vocabulary
+        self._load_tokenizer, self._name = load_tokenizer, name
         self.device = torch.device("cpu")
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """Loaded at first use, since to classify an image needs none."""
+        with explained(self._name):
+            tokenizer = self._load_tokenizer()
+        one, other = (tokenizer.encode(word, add_special_tokens=False) for word in ("a", "photo"))
         # With no vocabulary file, transformers makes a tokenizer that reads every word as unknown.
-        if set(self.word_ids("a")) == set(self.word_ids("photo")):
+        if set(one) == set(other):
             raise FeatcacheError(
-                f"The tokenizer of {name} has no vocabulary, so every prompt would read alike. Add "
-                f"its vocab.txt or tokenizer.json. {OFFLINE_ADVICE}"
+                f"The tokenizer of {self._name} has no vocabulary, so every prompt would read alike. "
+                f"Add its vocab.txt or tokenizer.json. {OFFLINE_ADVICE}"
             )
+        return tokenizer
+
+    @property
+    def context_length(self) -> int:
+        """In tokens."""
+        raise NotImplementedError
 
     def to(self, device: torch.device) -> Self:
         self.network, self.device = self.network.to(device), device

@@ -186,7 +186,7 @@ def test_a_pt_checkpoint_is_found_and_one_of_several_is_never_guessed(vit, tmp_p
     assert identity(copy) == identity(vit)
 
 
-def test_biomedclip_loads_from_one_folder_and_never_without_its_vocabulary(tiny, tmp_path):
+def test_biomedclip_loads_from_one_folder_and_never_without_its_vocabulary(tiny, images, tmp_path):
     copy = shutil.copytree(tiny("biomed"), tmp_path / "copy")
     config = json.loads((copy / "open_clip_config.json").read_text())
     config["model_cfg"]["text_cfg"] |= dict.fromkeys(
@@ -196,7 +196,8 @@ def test_biomedclip_loads_from_one_folder_and_never_without_its_vocabulary(tiny,
     assert identity(copy) == identity(tiny("biomed"))
     (copy / "tokenizer.json").unlink()
     with pytest.raises(FeatcacheError, match="has no vocabulary"):
-        identity(copy)
+        featcache.extract(images, tmp_path / "c.h5", model=copy)
+    assert [path.name for path in tmp_path.glob("c.h5*")] == []
 
 
 def test_a_folder_without_weights_is_refused_and_never_run_at_random(vit, tmp_path):

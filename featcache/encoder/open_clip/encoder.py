@@ -3,6 +3,7 @@
 import difflib
 import json
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,9 @@ class OpenClipEncoder:
     def load(self) -> Weights:
         with explained(self.name), _NoRandomWeights():
             network = self._network().eval().requires_grad_(False)
-            text = OpenClipText(network, open_clip.get_tokenizer(self.open_clip_name), self.name)
+            text = OpenClipText(
+                network, partial(open_clip.get_tokenizer, self.open_clip_name), self.name
+            )
         sha256, bias = weights_sha256(network), getattr(network, "logit_bias", None)
         visual, network.visual = network.visual, None  # the two towers may go to different devices
         scale = float(network.logit_scale.exp())
@@ -112,6 +115,8 @@ class _NoRandomWeights(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_):
             return kwargs["tensor"]
+        if function is Tensor.uniform_:  # as `xavier_uniform_` draws
+            return args[0]
         return function(*args, **kwargs or {})
 
 

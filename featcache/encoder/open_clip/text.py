@@ -1,6 +1,6 @@
 """open_clip's text towers: its own transformers, and those that it takes from Hugging Face."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import open_clip
@@ -10,7 +10,7 @@ from featcache.encoder.text import TextTower, without_spare_padding
 
 
 class OpenClipText(TextTower):
-    def __init__(self, network: Any, tokenizer: Any, name: str) -> None:
+    def __init__(self, network: Any, load_tokenizer: Callable[[], Any], name: str) -> None:
         side = getattr(network, "text", network)
         inner = getattr(side, "transformer", None)
         self._padding: int | None = None  # where it is None, the tower reads its padding
@@ -23,7 +23,11 @@ class OpenClipText(TextTower):
             # Under a causal mask, nothing after the end token reaches it.
             self._is_causal = network.text_pool_type == "argmax"
             self._padding = 0 if self._is_causal else None
-        super().__init__(network, vocabulary, tokenizer, tokenizer.context_length, name)
+        super().__init__(network, vocabulary, load_tokenizer, name)
+
+    @property
+    def context_length(self) -> int:
+        return self.tokenizer.context_length
 
     def tokenize(self, sentences: Sequence[str]) -> Tensor:
         tokens = self.tokenizer(list(sentences))

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,7 +84,7 @@ class TransformersEncoder:
         tower = image_tower(network, self.preprocessing(None).size)
         if self._family not in WITH_TEXT:
             return Weights(sha256, tower)
-        text = TransformersText(network, self._read(transformers.AutoTokenizer), self.name)
+        text = TransformersText(network, partial(self._read, transformers.AutoTokenizer), self.name)
         scale, bias = float(network.logit_scale.exp()), float(getattr(network, "logit_bias", 0))
         return Weights(sha256, tower, text, scale, bias)
 

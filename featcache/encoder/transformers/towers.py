@@ -1,6 +1,6 @@
 """transformers' networks as image and text towers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,13 +46,16 @@ def image_tower(network: Any, size: tuple[int, int]) -> Tower:
 
 
 class TransformersText(TextTower):
-    def __init__(self, network: Any, tokenizer: Any, name: str) -> None:
+    def __init__(self, network: Any, load_tokenizer: Callable[[], Any], name: str) -> None:
         trunk = network.text_model
         # SigLIP reads its last position, so it needs all of the padding that it was trained with.
         self._padding = "max_length" if network.config.model_type == "siglip" else "longest"
         embedding = _Embedding(trunk, getattr(network, "text_projection", None))
-        length = trunk.config.max_position_embeddings
-        super().__init__(embedding, trunk.embeddings.token_embedding, tokenizer, length, name)
+        super().__init__(embedding, trunk.embeddings.token_embedding, load_tokenizer, name)
+
+    @property
+    def context_length(self) -> int:
+        return self.network.trunk.config.max_position_embeddings
 
     def tokenize(self, sentences: Sequence[str]) -> Tensor:
         encoded = self.tokenizer(
