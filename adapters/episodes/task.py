@@ -14,6 +14,8 @@ from adapters.episodes.features import Features
 if TYPE_CHECKING:
     from featcache import TextTower
 
+NUMBERS_IN_CACHE = 1_000_000
+
 
 def class_sums(values: Tensor, labels: Tensor, classes: int) -> Tensor:
     """values: [rows, ...]. labels: [rows]. Returns [classes, ...]. All may have [draws] in front."""
@@ -41,6 +43,12 @@ def class_means(values: Tensor, labels: Tensor, classes: int) -> Tensor:
     """values: [rows, width]. Returns [classes, width]; zero for a class with no rows."""
     counts = torch.bincount(labels, minlength=classes).clamp(min=1)
     return class_sums(values, labels, classes) / counts[:, None]
+
+
+def row_blocks(values: Tensor, copies: int = 1) -> list[slice]:
+    """Rows of [rows, classes], few enough that so many copies of them stay in the processor's cache."""
+    size = max(NUMBERS_IN_CACHE // (copies * values.shape[1]), 1)
+    return [slice(start, start + size) for start in range(0, max(len(values), 1), size)]
 
 
 def balanced_weights(labels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from adapters.episodes.task import Task, balanced_weights
+from adapters.episodes.task import Task, balanced_weights, row_blocks
 from adapters.methods.held_out import enough_of_each_class
 
 SHARPNESS_RANGE = (1e-2, 1e4)
@@ -33,13 +33,15 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     own = logits.gather(1, labels[:, None])[:, 0]
     mean_of_others = (logits.sum(1) - own) / (classes - 1)
     doubt = 1 / (rows + 2)
-    target = weights @ ((1 - doubt) * own + doubt * mean_of_others)
+    target = float(weights @ ((1 - doubt) * own + doubt * mean_of_others))
+    blocks = [(weights[some], logits[some]) for some in row_blocks(logits)]
     low, high = map(math.log, SHARPNESS_RANGE)
     # The loss is convex in 1 / temperature, with the slope E[logit] - target.
     for _ in range(BISECTIONS):
-        middle = (low + high) / 2
-        probabilities = (math.exp(middle) * logits).softmax(1)
-        expected = weights @ (probabilities * logits).sum(1)
+        middle, expected = (low + high) / 2, 0.0
+        for their_weights, some in blocks:
+            probabilities = (math.exp(middle) * some).softmax(1)
+            expected += float(their_weights @ probabilities.mul_(some).sum(1))
         low, high = (low, middle) if expected > target else (middle, high)
     return math.exp(-(low + high) / 2)
 

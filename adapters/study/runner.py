@@ -11,6 +11,7 @@ from torch import Tensor
 
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.features import Features
+from adapters.episodes.task import row_blocks
 from adapters.methods.threads import side_by_side
 from adapters.scores.logits import checked_scorer
 from adapters.study.jobs import Fitted, Job, fit_jobs, is_safe_in_threads
@@ -80,8 +81,10 @@ def _score(batch: list[Fitted], classes: int, target: Target) -> Finished:
     list(apply(score_block, features.blocks()))
     finished = []
     for fitted, query, logits in zip(batch, queries, scores, strict=True):
-        own = logits if len(query) == len(rows) else logits[:, np.searchsorted(rows, query)]
-        finished.append((fitted, own.T.copy_(fitted.adapter.log_probabilities(own.T)).numpy()))
+        own = (logits if len(query) == len(rows) else logits[:, np.searchsorted(rows, query)]).T
+        for some in row_blocks(own):
+            own[some] = fitted.adapter.log_probabilities(own[some])
+        finished.append((fitted, own.numpy()))
     return finished
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from adapters.episodes.task import balanced_weights
+from adapters.episodes.task import balanced_weights, row_blocks
 
 SHARPNESSES = torch.logspace(0, 1.6, 17)
 NOISE_RATES = (0.0, 0.005, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4)
@@ -26,15 +26,16 @@ HIGH_RATE = 0.15
 # this rate, another class has this probability.
 SUSPICIOUS_RATE, WORTH_CHECKING = 0.05, 0.8
 NEGLIGIBLE = 1e-4
-NUMBERS_AT_ONCE = 500_000
 
 
 def label_likelihoods(logits: Tensor, labels: Tensor, rates: tuple[float, ...]) -> Tensor:
     """[rates, sharpnesses, images]: the probability of each image's label."""
     margins = logits - logits.gather(1, labels[:, None])
-    margins = margins.T.contiguous()  # [classes, images], which sums faster over a few classes
-    sharpnesses = _some_at_a_time(SHARPNESSES.to(logits)[:, None, None], logits)
-    is_true_class = 1 / torch.cat([(some * margins).exp_().sum(1) for some in sharpnesses])
+    sharpnesses = SHARPNESSES.to(logits)[:, None, None]
+    is_true_class = logits.new_empty(len(sharpnesses), len(logits))
+    for rows in row_blocks(logits, len(sharpnesses)):
+        by_class = margins[rows].T.contiguous()  # which sums faster over a few classes
+        is_true_class[:, rows] = 1 / (sharpnesses * by_class).exp_().sum(1)
     noise = logits.new_tensor(rates)[:, None, None]
     by_mistake = noise / (logits.shape[1] - 1) * (1 - is_true_class)
     return ((1 - noise) * is_true_class + by_mistake).clamp(min=1e-30)
@@ -80,11 +81,6 @@ class Verdict:
         return cls(noise, beliefs, torch.where(convincing, likeliest, labels))
 
 
-def _some_at_a_time(sharpnesses: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
-    """All at once for a small support, where each step's overhead is most of its cost."""
-    return sharpnesses.split(max(NUMBERS_AT_ONCE // logits.numel(), 1))
-
-
 def _true_classes(
     logits: Tensor, labels: Tensor, counts: Tensor, likelihoods: Tensor, evidence: Tensor
 ) -> Tensor:
@@ -98,10 +94,11 @@ def _true_classes(
     mistakes = logits.new_tensor(NOISE_RATES)[:, None] / (classes - 1)  # p(label | other class)
     # Bayes' rule, but for its factor p(class | image): [sharpnesses, images].
     factors = ((shares * mistakes)[:, :, None] / likelihoods).sum(0)
-    others = torch.zeros_like(logits)
-    for at in _some_at_a_time((shares[1:].sum(0) > NEGLIGIBLE).nonzero()[:, 0], logits):
-        given_image = (SHARPNESSES.to(logits)[at, None, None] * logits).softmax(2)
-        others += given_image.mul_(factors[at, :, None]).sum(0)
+    likely = shares[1:].sum(0) > NEGLIGIBLE
+    sharpnesses, factors = SHARPNESSES.to(logits)[likely, None, None], factors[likely, :, None]
+    others = torch.empty_like(logits)
+    for rows in row_blocks(logits, len(SHARPNESSES)):
+        others[rows] = (sharpnesses * logits[rows]).softmax(2).mul_(factors[:, rows]).sum(0)
     others.scatter_(1, labels[:, None], 0.0)
     own = (1 - others.sum(1, keepdim=True)).clamp(min=0)
 
