@@ -19,7 +19,7 @@ from featcache.rules import PixelRules
 
 MODELS = ("ViT-B-32/openai", "RN50/openai", "ViT-B-16/openai", "facebook/dinov2-small")
 BATCH_SIZES = (2, 4, 16)
-SECONDS_A_TURN = 1.5
+SECONDS_A_TURN = 2.0
 
 Engine = Callable[[], int]
 """Encodes some images, and says how many."""

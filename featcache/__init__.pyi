@@ -32,6 +32,9 @@ from .extraction.queries import ImageEncoder as ImageEncoder
 from .extraction.queries import QueryImages as QueryImages
 from .extraction.token_maps import TokenMaps as TokenMaps
 from .kernels import dot_products as dot_products
+from .lanes import one_thread_if as one_thread_if
+from .lanes import side_by_side as side_by_side
+from .lanes import stop_if_abandoned as stop_if_abandoned
 from .limits import AnyPath as AnyPath
 from .notebook import html_summary as html_summary
 from .outputs import check_outputs as check_outputs

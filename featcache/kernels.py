@@ -66,13 +66,9 @@ def _dense(matrix: Tensor) -> Tensor:
 
 
 class Linear:
-    """Computes in `dtype`. `scale` is a LayerScale that follows the layer, and is folded into it."""
+    """Computes in `dtype`."""
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, scale: Any = None
-    ) -> None:
-        if (gain := getattr(scale, "gamma", None)) is not None:
-            weight, bias = weight * gain[:, None], bias * gain
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self._dtype, self._weight, self._bias = dtype, weight.to(dtype), bias
         self._packed = HAS_AVX512 or dtype != torch.float32
         if self._packed:
@@ -115,10 +111,10 @@ class Convolution(nn.Module):
         return fused(onto, *self._arguments(maps), "add", 1.0, "relu", [], "")
 
     def _arguments(self, maps: Tensor) -> tuple[Any, ...]:
-        if not self._weight.is_mkldnn:  # the best layout depends on the input's size
+        if not (weight := self._weight).is_mkldnn:  # the best layout depends on the input's size
             reorder = _onednn._reorder_convolution_weight
-            self._weight = reorder(self._weight, *self._geometry, list(maps.shape))
-        return maps.to(self._weight.dtype), self._weight, self._bias, *self._geometry
+            self._weight = weight = reorder(weight, *self._geometry, list(maps.shape))
+        return maps.to(weight.dtype), weight, self._bias, *self._geometry
 
 
 @cache

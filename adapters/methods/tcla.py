@@ -21,8 +21,8 @@ from adapters.methods.held_out import ENOUGH_PER_CLASS, held_out_folds
 from adapters.methods.prototypes import ClassMembers, separability
 from adapters.methods.search import validation_score
 from adapters.methods.text_alignment import aligned_text, visual_prototypes
-from adapters.methods.threads import is_small, one_thread_if
-from featcache import EMBEDDING, dot_products
+from adapters.methods.threads import is_small
+from featcache import EMBEDDING, dot_products, one_thread_if
 
 CONSERVATIVE_MODALITIES = ("ct", "mri")
 EPSILON = 1e-12

@@ -12,11 +12,10 @@ from torch import Tensor
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.features import Features
 from adapters.episodes.task import row_blocks
-from adapters.methods.threads import side_by_side
 from adapters.scores.logits import checked_scorer
 from adapters.study.jobs import Fitted, Job, fit_jobs, is_safe_in_threads
 from adapters.study.target import Target
-from featcache import FeatcacheError, reuse_freed_memory
+from featcache import FeatcacheError, reuse_freed_memory, side_by_side
 
 BATCH_BYTES = 768 * 1024**2
 BATCH_SECONDS = 20.0

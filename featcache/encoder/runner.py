@@ -13,7 +13,8 @@ from torch import Tensor
 from featcache.devices import device_name, exact_float32, reuse_freed_memory
 from featcache.encoder.tower import Tower
 from featcache.errors import FeatcacheError
-from featcache.kernels import HAS_AVX512, has_kernels
+from featcache.kernels import has_kernels
+from featcache.lanes import LANES, lanes_available, side_by_side
 from featcache.records import Provenance
 from featcache.rules import Preprocessing
 
@@ -21,10 +22,8 @@ log = logging.getLogger(__name__)
 
 PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 CUDA_BATCH, OTHER_ACCELERATORS_BATCH = 256, 32
-# A CPU is fastest while a batch's activations stay in its cache. torch's products, which serve
-# without AVX-512, rearrange the weights for each batch, and so want more rows.
-CPU_IMAGES_PER_THREAD, LARGEST_CPU_BATCH = 2, 32
-CPU_TOKENS_PER_THREAD = 400 if HAS_AVX512 else 800
+# On a CPU, enough rows to pay for reading the weights, and few enough to reuse their memory.
+CPU_IMAGES_PER_THREAD, CPU_TOKENS_PER_THREAD, LARGEST_CPU_BATCH = 4, 800, 32
 IMAGES_COMPARED = 8
 LIBRARIES = (
     "featcache",
@@ -64,7 +63,7 @@ class TowerRunner:
         self._lowest_cosine: float | None = None
         self._prepared = self._packed = False
         self._tower = tower
-        # The layers are caught by hooks, which all threads would fire.
+        # The first batch rewrites the tower, and any batch may lower the batch size.
         self._in_use = threading.Lock()
         reuse_freed_memory()
         tower.fuse()
@@ -99,9 +98,7 @@ class TowerRunner:
             try:
                 if not self._prepared:
                     self._prepare(pictures[: min(IMAGES_COMPARED, self.batch_size)])
-                batches = pictures.split(self.batch_size)
-                rows = [torch.cat(self._layers(b, self.precision), 1).half() for b in batches]
-                return torch.cat(rows)
+                return torch.cat(list(map(self._rows, pictures.split(self.batch_size))))
             except RuntimeError as error:
                 said_so = any(words in str(error).lower() for words in OUT_OF_MEMORY)
                 if not (said_so or isinstance(error, torch.OutOfMemoryError)):
@@ -139,6 +136,15 @@ class TowerRunner:
             return features.numpy().copy()  # frees the pinned buffer
 
         return result
+
+    def _rows(self, pictures: Tensor) -> Tensor:
+        @torch.no_grad()
+        def rows_of(some: Tensor) -> Tensor:
+            return torch.cat(self._layers(some, self.precision), 1).half()
+
+        if self.queued or len(pictures) % LANES:  # with uneven halves, a lane would stand idle
+            return rows_of(pictures)
+        return torch.cat(list(side_by_side(rows_of, pictures.chunk(lanes_available()))))
 
     def _pixels(self, pictures: Tensor) -> Tensor:
         return (pictures.permute(0, 3, 1, 2) - self._mean).div_(self._std)

@@ -1,9 +1,12 @@
 """An image network, and how its blocks become layer features. Each family has a subclass."""
 
+import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -11,6 +14,9 @@ from torch import Tensor, nn
 
 from featcache.kernels import Linear
 from featcache.records import EMBEDDING
+
+# Several threads may run one tower, and each keeps the outputs of its own pass.
+_keep = ContextVar[Callable[[int, Tensor], None]]("keep", default=lambda *_: None)
 
 
 class Tokens(NamedTuple):
@@ -34,6 +40,7 @@ class Tower:
 
     def __init__(self, network: Any, blocks: Sequence[nn.Module], tokens: Tokens | None) -> None:
         self.network, self.blocks, self.tokens = network, blocks, tokens
+        self._hooked, self._hooking = WeakSet[nn.Module](), threading.Lock()
 
     def embed(self, pixels: Tensor) -> Tensor:
         """[batch, 3, height, width] to the library's own embedding, [batch, width]."""
@@ -108,16 +115,16 @@ class Tower:
 
     def _watched(self, pixels: Tensor, keep: Callable[[int, Tensor], None]) -> Tensor:
         """The embedding. Each block's number, from 1, and its output go to `keep`."""
-
-        def hook(number: int, _block: nn.Module, _inputs: object, output: Tensor) -> None:
-            keep(number, output)
-
-        hooks = [b.register_forward_hook(partial(hook, n)) for n, b in enumerate(self.blocks, 1)]
+        with self._hooking:
+            for number, block in enumerate(self.blocks, 1):
+                if block not in self._hooked:  # `pack` brings new ones
+                    block.register_forward_hook(partial(_hand_over, number))
+                    self._hooked.add(block)
+        before = _keep.set(keep)
         try:
             return self.embed(pixels)
         finally:
-            for handle in hooks:
-                handle.remove()
+            _keep.reset(before)
 
     def _pooled(self, output: Tensor) -> dict[str, Tensor]:
         if self.tokens is None:
@@ -126,3 +133,7 @@ class Tower:
         if not self.tokens.has_class_token:
             return {"mean": mean}
         return {"cls": output[:, 0].to(torch.float32, copy=True), "mean": mean}
+
+
+def _hand_over(number: int, _block: nn.Module, _inputs: object, output: Tensor) -> None:
+    _keep.get()(number, output)

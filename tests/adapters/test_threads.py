@@ -6,10 +6,10 @@ import torch
 
 import adapters
 from adapters.episodes import features
-from adapters.methods import threads, training
+from adapters.methods import training
 from adapters.methods.scan import Scan
 from adapters.methods.tcla import Tcla
-from adapters.methods.threads import one_thread_if, side_by_side
+from featcache import lanes, one_thread_if, side_by_side
 
 PATIENCE = 60
 
@@ -43,7 +43,7 @@ def test_two_items_run_at_once_on_half_of_the_threads_each_and_keep_their_order(
 
 
 def test_a_slow_item_does_not_let_the_later_results_pile_up(monkeypatch):
-    monkeypatch.setattr(threads, "MOST_RESULTS_HELD", 5)
+    monkeypatch.setattr(lanes, "MOST_RESULTS_HELD", 5)
     sixth_has_run, asked_for = threading.Event(), []
 
     def work(item):

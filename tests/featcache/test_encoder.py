@@ -1,5 +1,6 @@
 import json
 import shutil
+import threading
 
 import numpy as np
 import open_clip
@@ -314,12 +315,31 @@ def test_float32_stays_exact_whatever_the_caller_has_set(loosen, vit, mixed, tmp
     assert in_a_new_process(encode_after, loosen, vit, mixed, tmp_path / "c.h5") == 0
 
 
-@pytest.mark.parametrize(("kind", "batch"), [("resnet", 4), ("vit", 32)])
+@pytest.mark.parametrize(("kind", "batch"), [("resnet", 8), ("vit", 32)])
 def test_a_cpu_takes_few_maps_or_many_tokens_at_once(kind, batch, tiny, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     encoder = loading.resolve(str(tiny(kind)))
     options = encoder.preprocessing(None), torch.device("cpu"), "float32"
     assert runner.TowerRunner(encoder.load().tower, *options).batch_size == batch
+
+
+@pytest.mark.parametrize("kind", ["vit", "resnet", "biomed", "hf-dinov2"])
+def test_the_halves_of_a_batch_keep_their_own_layers_side_by_side(kind, tiny, monkeypatch, request):
+    encoder = loading.resolve(str(tiny(kind)))
+    options = encoder.preprocessing(None), torch.device("cpu"), "float32"
+    in_turn, in_lanes = (runner.TowerRunner(encoder.load().tower, *options) for _ in range(2))
+    generator = torch.Generator().manual_seed(0)
+    pictures = torch.randint(256, (4, 32, 32, 3), generator=generator, dtype=torch.uint8)
+    expected, pooled, in_step = in_turn.encode(pictures), Tower._pooled, threading.Barrier(2)
+
+    def at_the_same_block(tower, output):
+        in_step.wait(60)
+        return pooled(tower, output)
+
+    monkeypatch.setattr(Tower, "_pooled", at_the_same_block)
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    assert torch.allclose(in_lanes.encode(pictures), expected, atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize(

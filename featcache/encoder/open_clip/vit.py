@@ -1,13 +1,13 @@
 """open_clip's vision transformer, and how it is made fast. The tests hold it to open_clip's own."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock
-from torch import Tensor, cat, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch import Tensor, nn
 
+from featcache.encoder.blocks import Affine, BlockParts, PackedBlock
 from featcache.encoder.tower import Tokens, Tower
 from featcache.kernels import Linear
 
@@ -39,7 +39,8 @@ class VitTower(Tower):
         network.conv1 = _Patches(network.conv1, dtype)
         reads_class_token = network.attn_pool is None and network.pool_type == "tok"
         for at, block in enumerate(blocks):
-            blocks[at] = _AttentionBlock(block, dtype, reads_class_token and at == len(blocks) - 1)
+            kept = 1 if reads_class_token and at == len(blocks) - 1 else None
+            blocks[at] = PackedBlock(_parts_of(block), dtype, kept)
 
 
 def _quick_gelu_as_silu(mlp: Any) -> None:
@@ -64,33 +65,15 @@ class _Patches(nn.Module):
         return self._embed.in_float32(patches.movedim(1, 5).flatten(3)).movedim(3, 1)
 
 
-class _AttentionBlock(nn.Module):
-    """The residual stream stays in float32. If `pooled`, the patches come out as their mean."""
-
-    def __init__(self, block: Any, dtype: torch.dtype, pooled: bool) -> None:
-        super().__init__()
-        attention, mlp = block.attn, block.mlp
-        self._heads, self._norms = attention.num_heads, (block.ln_1, block.ln_2)
-        self._pooled = pooled
-        is_silu = isinstance(mlp.gelu, nn.SiLU)
-        self._fused: Literal["none", "swish"] = "swish" if is_silu else "none"
-        self._activation: nn.Module = nn.Identity() if is_silu else mlp.gelu
-        self._into_attention = Linear(attention.in_proj_weight, attention.in_proj_bias, dtype)
-        self._out_of_attention = Linear(
-            attention.out_proj.weight, attention.out_proj.bias, dtype, block.ls_1
-        )
-        self._widen = Linear(mlp.c_fc.weight, mlp.c_fc.bias, dtype)
-        self._narrow = Linear(mlp.c_proj.weight, mlp.c_proj.bias, dtype, block.ls_2)
-
-    def forward(self, tokens: Tensor, attn_mask: None = None) -> Tensor:
-        parts = self._into_attention(self._norms[0](tokens)).unflatten(2, (3, self._heads, -1))
-        attended = scaled_dot_product_attention(*parts.permute(2, 0, 3, 1, 4))
-        tokens = self._out_of_attention.add(attended.transpose(1, 2).flatten(2), tokens)
-        wide = self._activation(self._widen(self._norms[1](tokens), self._fused))
-        if self._pooled:  # what is left is linear, so the mean may come first
-            wide, tokens = _class_token_and_mean(wide), _class_token_and_mean(tokens)
-        return self._narrow.add(wide, tokens)
-
-
-def _class_token_and_mean(tokens: Tensor) -> Tensor:
-    return cat([tokens[:, :1], tokens[:, 1:].mean(1, keepdim=True)], 1)
+def _parts_of(block: Any) -> BlockParts:
+    attention, mlp = block.attn, block.mlp
+    first_scale, second_scale = (getattr(each, "gamma", None) for each in (block.ls_1, block.ls_2))
+    return BlockParts(
+        norms=(block.ln_1, block.ln_2),
+        heads=attention.num_heads,
+        into_attention=Affine(attention.in_proj_weight, attention.in_proj_bias),
+        out_of_attention=Affine.of(attention.out_proj, first_scale),
+        widen=Affine.of(mlp.c_fc),
+        activation=mlp.gelu,
+        narrow=Affine.of(mlp.c_proj, second_scale),
+    )

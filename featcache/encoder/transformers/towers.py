@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from featcache.encoder.blocks import Affine, BlockParts, PackedBlock
 from featcache.encoder.text import TextTower
 from featcache.encoder.tower import Tokens, Tower
 
@@ -29,6 +31,32 @@ class _ImageTower(Tower):
         return None if linear is None else (linear.weight.T, linear.bias)
 
 
+class _DinoTower(_ImageTower):
+    blocks: Any
+
+    def pack(self, dtype: torch.dtype) -> None:
+        assert self.tokens
+        heads = self.network.trunk.config.num_attention_heads
+        for at, block in enumerate(self.blocks):
+            kept = self.tokens.leading if at == len(self.blocks) - 1 else None
+            self.blocks[at] = PackedBlock(_parts_of_dino(block, heads), dtype, kept)
+
+
+def _parts_of_dino(block: Any, heads: int) -> BlockParts:
+    # Releases name the attention's layers differently, but keep their order.
+    *inward, outward = (each for each in block.attention.modules() if isinstance(each, nn.Linear))
+    weights, biases = zip(*map(Affine.of, inward), strict=True)
+    return BlockParts(
+        norms=(block.norm1, block.norm2),
+        heads=heads,
+        into_attention=Affine(torch.cat(weights), torch.cat(biases)),
+        out_of_attention=Affine.of(outward, block.layer_scale1.lambda1),
+        widen=Affine.of(block.mlp.fc1),
+        activation=nn.GELU(),
+        narrow=Affine.of(block.mlp.fc2, block.layer_scale2.lambda1),
+    )
+
+
 def image_tower(network: Any, size: tuple[int, int]) -> Tower:
     """size: of the input, which need not be the one that the configuration states."""
     trunk = getattr(network, "vision_model", network)
@@ -38,11 +66,20 @@ def image_tower(network: Any, size: tuple[int, int]) -> Tower:
         blocks = [block for stage in trunk.encoder.stages for block in stage.layers]
         return _ImageTower(embedding, blocks, None)
     # Releases name the list of blocks differently, but there is only one.
-    block_list = next(module for module in trunk.modules() if isinstance(module, nn.ModuleList))
+    block_list: Any = next(
+        module for module in trunk.modules() if isinstance(module, nn.ModuleList)
+    )
     has_class_token = family != "siglip"
     leading = has_class_token + getattr(config, "num_register_tokens", 0)
     patches = size[0] * size[1] // config.patch_size**2
-    return _ImageTower(embedding, list(block_list), Tokens(leading, has_class_token, patches))
+    is_usual_dino = (
+        family.startswith("dinov2")
+        and config.hidden_act == "gelu"
+        and config.qkv_bias
+        and not config.use_swiglu_ffn
+    )
+    kind = _DinoTower if is_usual_dino else _ImageTower
+    return kind(embedding, block_list, Tokens(leading, has_class_token, patches))
 
 
 class TransformersText(TextTower):
