@@ -38,7 +38,8 @@ def one_thread_if(small: bool) -> Iterator[None]:
 
 
 def lanes_available() -> int:
-    return LANES if torch.get_num_threads() >= LANES and _on_main_thread() else 1
+    """Threads that cannot be shared out evenly stay together, or one would stand idle."""
+    return LANES if torch.get_num_threads() % LANES == 0 and _on_main_thread() else 1
 
 
 def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
@@ -49,6 +50,9 @@ def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> Itera
     if min(lanes_available(), len(first)) < LANES:
         yield from map(work, items)
         return
+    # Whether torch tracks gradients is each thread's own setting.
+    work = torch.set_grad_enabled(torch.is_grad_enabled())(work)
+    work = torch.inference_mode()(work) if torch.is_inference_mode_enabled() else work
     abandoned = threading.Event()
     lanes = ThreadPoolExecutor(
         LANES, initializer=_open_lane, initargs=(threads // LANES, abandoned)

@@ -186,10 +186,12 @@ class Tcla(Adapter):
     @classmethod
     def logits_of_many(cls, fitted: Sequence[Self], features: Features) -> Tensor:
         """Eq. 5 and 19, with one product per layer for all the draws that chose it."""
+        # One draw may score the same images again, as it tries each ridge on the validation rows.
+        unit = features.unit if len(fitted) == 1 else features.unit_once
 
         def cosines(vectors: list[Tensor], layer: str) -> Tensor:
             """vectors: [classes, width] for each draw. Returns [draws, classes, images]."""
-            products = dot_products(torch.cat(vectors), features.unit_once(layer))
+            products = dot_products(torch.cat(vectors), unit(layer))
             return products.unflatten(0, (len(vectors), -1))
 
         logits = cosines([tcla.text_ for tcla in fitted], EMBEDDING)
@@ -224,10 +226,8 @@ class Tcla(Adapter):
             weights = members.sample_weights(features)
             prototypes = self._prototypes(members, features, weights).view(draws, classes, -1)
             scores = separability(prototypes if self.renormalise else normalize(prototypes, dim=2))
-            for own, *found in zip(
-                scored, weights.view(draws, -1), prototypes, scores, strict=True
-            ):
-                own[layer] = ScoredLayer(*found)
+            for draw, own_weights in enumerate(weights.view(draws, -1)):
+                scored[draw][layer] = ScoredLayer(own_weights, prototypes[draw], scores[draw])
         return scored
 
     def _choose_layers(self, scored: dict[str, ScoredLayer]) -> None:

@@ -138,7 +138,6 @@ class TowerRunner:
         return result
 
     def _rows(self, pictures: Tensor) -> Tensor:
-        @torch.no_grad()
         def rows_of(some: Tensor) -> Tensor:
             return torch.cat(self._layers(some, self.precision), 1).half()
 

@@ -42,6 +42,16 @@ def test_two_items_run_at_once_on_half_of_the_threads_each_and_keep_their_order(
     assert list(side_by_side(lambda _: torch.get_num_threads(), [0])) == [4]
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_lanes_track_gradients_as_their_caller_does(mode):
+    def modes(_):
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    with mode():
+        before = modes(None)
+        assert {*side_by_side(modes, range(3)), modes(None)} == {before}
+
+
 def test_a_slow_item_does_not_let_the_later_results_pile_up(monkeypatch):
     monkeypatch.setattr(lanes, "MOST_RESULTS_HELD", 5)
     sixth_has_run, asked_for = threading.Event(), []

@@ -101,7 +101,8 @@ class LayerRidge(Adapter):
             rows[:, -1] = intercept
 
         design = Design(fill, width, per_image, task.balance, folds, support.stored_order())
-        if kind is KernelSolver and len(bands[0].rows) == len(support) * per_image:
+        pilot_saw_every_row = len(bands[0].rows) == len(support) * per_image
+        if kind is KernelSolver and pilot_saw_every_row:
             constant = Band.of(task.balance.new_ones(len(support), 1))
             weights = [*self.band_weights_, intercept**2]
             solver: Solver = BandSolver(design, ridge, [*bands, constant], weights)

@@ -61,6 +61,9 @@ def prior_scorer(priors: Sequence[TextPrior], weights: Tensor) -> Callable[[Tens
     # A study's draws share their text, so their terms differ only by the support's means.
     shifts = first.support_mean - torch.stack([prior.support_mean for prior in priors])
     shifts = COSINE_SCALE * weights[:, :1] * (shifts - shifts.mean(1, keepdim=True))
-    return lambda embeddings: torch.tensordot(weights, first.terms(embeddings), 1).add_(
-        shifts[:, :, None]
-    )
+
+    def score(embeddings: Tensor) -> Tensor:
+        of_first = torch.tensordot(weights, first.terms(embeddings), 1)
+        return of_first.add_(shifts[:, :, None])
+
+    return score

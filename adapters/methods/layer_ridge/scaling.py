@@ -72,25 +72,21 @@ class Scaling:
         if len(first_block) < len(support):
             order = support.stored_order()
             support, shares = support.take(order), shares[order]
-        # About the first image, since early layers vary too little for float32 about zero.
-        origins = [first_block.unit(layer)[0].clone() for layer in support.taps]
-        widths, origin = list(support.taps.values()), torch.cat(origins)
-        mean_offset, mean_square = torch.zeros_like(origin), torch.zeros_like(origin)
-        sums = mean_offset.split(widths), mean_square.split(widths)
-        for rows, block in support.blocks():
-            own_shares = shares[rows]
-            for layer, own_origin, of_offsets, of_squares in zip(
-                support.taps, origins, *sums, strict=True
-            ):
-                offsets = (block.unit(layer) - own_origin).T  # [width, images]
-                of_offsets.addmv_(offsets, own_shares)
-                of_squares.addmv_(offsets.square_(), own_shares)
-        variance = (mean_square - mean_offset.square()).clamp(min=0)  # [widths]
-        # Shrinking towards the mean variance keeps a ResNet's dead channels from blowing up.
-        usual = torch.cat([own.mean().expand_as(own) for own in variance.split(widths)])
-        gain = torch.lerp(variance, usual, SHRINKAGE).clamp(min=1e-14).rsqrt()
-        by_layer = (each.split(widths) for each in (origin + mean_offset, gain))
-        return cls(*(dict(zip(support.taps, parts, strict=True)) for parts in by_layer))
+        mean, gain = {}, {}
+        for layer in support.taps:
+            # About the first image, since early layers vary too little for float32 about zero.
+            origin = first_block.unit(layer)[0]
+            mean_offset, mean_square = origin.new_zeros(2, len(origin))
+            for rows, block in support.blocks():
+                offsets = (block.unit(layer) - origin).T  # [width, images]
+                mean_offset.addmv_(offsets, shares[rows])
+                mean_square.addmv_(offsets.square_(), shares[rows])
+            variance = mean_square.addcmul_(mean_offset, mean_offset, value=-1).clamp_(min=0)
+            # Shrinking towards the mean variance keeps a ResNet's dead channels from blowing up.
+            shrunk = torch.lerp(variance, variance.mean(), SHRINKAGE)
+            mean[layer] = origin + mean_offset
+            gain[layer] = shrunk.clamp_(min=1e-14).rsqrt_()
+        return cls(mean, gain)
 
     def rows(
         self, images: Features, lengths: Mapping[str, float], out: Tensor | None = None
