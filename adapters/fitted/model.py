@@ -231,11 +231,12 @@ class Model:
         classes, judge = len(self.classes), self.familiarity
         scores, flags = [torch.empty(0, classes)], [torch.empty(0, dtype=torch.bool)]
         for features in blocks:
-            scores.append(log_probabilities(self.adapter, features, classes))
+            # The judge comes first, since the block keeps the layers that it reads.
             if judge and set(judge.layers) <= set(features.taps):
                 flags.append(judge.unfamiliar(features).cpu())
             else:
                 judge = None
+            scores.append(log_probabilities(self.adapter, features, classes))
         return torch.cat(scores).numpy(), torch.cat(flags).numpy() if judge else None
 
     def _decided(

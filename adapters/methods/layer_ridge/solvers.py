@@ -16,6 +16,7 @@ from adapters.methods.layer_ridge.design import Design
 from adapters.methods.layer_ridge.iterative import SAMPLED_ROWS, IterativeSolver
 from adapters.methods.layer_ridge.matrices import (
     FLOAT64_UP_TO,
+    ROWS_IN_A_STRIP,
     Whitener,
     add_lower_gram,
     gram_strips,
@@ -65,7 +66,10 @@ class KernelSolver:
 
     def weights(self, targets: Tensor) -> Tensor:
         """targets: [rows, classes]. Returns [width, classes]."""
-        return dot_products(self._duals(targets).float().T, self._rows.T).T
+        duals = self._duals(targets).float().T.contiguous()  # [classes, rows]
+        # Some columns at a time, since oneDNN would make a packed copy of all the rows.
+        columns = self._rows.split(ROWS_IN_A_STRIP, 1)
+        return torch.cat([dot_products(duals, some.contiguous().T) for some in columns], 1).T
 
     def left_out(self, targets: Tensor) -> Tensor:
         """[images, classes]: the residual of each image's first row, with its group left out."""
