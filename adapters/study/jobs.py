@@ -65,9 +65,7 @@ def fit_jobs(jobs: Sequence[Job], dataset: Dataset) -> Generator[Fitted, None, N
 def is_safe_in_threads(adapter: Adapter, device: torch.device) -> bool:
     """A user's method may seed torch or keep global state, and an encoder is shared by all draws."""
     is_ours = type(adapter).__module__.startswith("adapters.methods.")
-    return (
-        is_ours and device.type == "cpu" and not (adapter.needs.images or adapter.needs.text_tower)
-    )
+    return is_ours and device.type == "cpu" and not adapter.needs.live_encoder
 
 
 def _groups(jobs: Sequence[Job], dataset: Dataset) -> Iterator[Group]:

@@ -26,8 +26,8 @@ from adapters.methods.layer_ridge.solvers import (
     Solver,
     cheapest_solver,
 )
-from adapters.methods.threads import on_one_thread_if_small
-from featcache import EMBEDDING, limits
+from adapters.methods.threads import is_small
+from featcache import EMBEDDING, limits, one_thread_if
 
 MOST_ROWS_WITH_VIEWS = 4096
 MOST_LABELS_TIMES_CLASSES = 100_000_000
@@ -74,8 +74,11 @@ class LayerRidge(Adapter):
         self._left_out: Tensor | None = None
         self._suspects: list[tuple[int, int, float]] = []
 
-    @on_one_thread_if_small
     def fit(self, task: Task) -> Self:
+        with one_thread_if(is_small(task)):
+            return self._fit(task)
+
+    def _fit(self, task: Task) -> Self:
         size = len(task.labels) * task.classes
         unit = "labels x classes (`shots` draws fewer labels)"
         limits.refuse_past(MOST_LABELS_TIMES_CLASSES, size, unit, "layer-ridge")
