@@ -14,13 +14,15 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, linear, silu
+from torch.nn.functional import conv2d, gelu, linear, silu
 
 _onednn = torch.ops.mkldnn
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 USUAL_ROWS = 512
 # In multiplications. Below it, preparing a kernel for each new shape costs more than it gains.
 SMALLEST_PRODUCT = 500_000
+
+Activation = Literal["none", "swish", "gelu"]
 
 
 def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
@@ -74,11 +76,13 @@ class Linear:
         if self._packed:
             self._weight = _onednn._reorder_linear_weight(self._weight, USUAL_ROWS)
 
-    def __call__(self, rows: Tensor, activation: Literal["none", "swish"] = "none") -> Tensor:
+    def __call__(self, rows: Tensor, activation: Activation = "none") -> Tensor:
         arguments = rows.to(self._dtype), self._weight, self._bias
-        if self._packed:
-            return _onednn._linear_pointwise(*arguments, activation, [], "")
+        if self._packed:  # the last "none" is GELU's approximation
+            return _onednn._linear_pointwise(*arguments, activation, [], "none")
         product = linear(*arguments)
+        if activation == "gelu":
+            return torch.ops.aten.gelu_(product)
         return silu(product, inplace=True) if activation == "swish" else product
 
     def in_float32(self, rows: Tensor) -> Tensor:
@@ -149,6 +153,7 @@ def _ours_and_torchs(dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
     return [
         (_DotProducts.apply(rows.to(dtype), weight.to(dtype)), product),
         (dense(rows, "swish"), silu(product + bias)),
+        (dense(rows, "gelu"), gelu(product + bias)),
         (dense.add(rows, onto.clone()), product + bias + onto),
         (Convolution(layer, dtype, "relu")(maps), convolved.relu()),
         (

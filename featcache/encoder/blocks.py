@@ -1,12 +1,12 @@
 """A transformer's block on the x86 kernels. The tests hold it to each library's own."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, cat, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from featcache.kernels import Linear
+from featcache.kernels import Activation, Linear
 
 
 class Affine(NamedTuple):
@@ -39,22 +39,31 @@ class PackedBlock(nn.Module):
     def __init__(self, parts: BlockParts, dtype: torch.dtype, kept: int | None) -> None:
         super().__init__()
         self._heads, self._norms, self._kept = parts.heads, parts.norms, kept
-        is_silu = isinstance(parts.activation, nn.SiLU)
-        self._fused: Literal["none", "swish"] = "swish" if is_silu else "none"
-        self._activation = nn.Identity() if is_silu else parts.activation
+        self._fused = _fusable(parts.activation)
+        self._activation = parts.activation if self._fused == "none" else nn.Identity()
         self._into_attention = Linear(*parts.into_attention, dtype)
         self._out_of_attention = Linear(*parts.out_of_attention, dtype)
         self._widen, self._narrow = Linear(*parts.widen, dtype), Linear(*parts.narrow, dtype)
 
     def forward(self, tokens: Tensor, *_: object, **__: object) -> Tensor:
         """[batch, tokens, width]. The libraries also pass a mask, which for images is None."""
-        parts = self._into_attention(self._norms[0](tokens)).unflatten(2, (3, self._heads, -1))
-        attended = scaled_dot_product_attention(*parts.permute(2, 0, 3, 1, 4))
-        tokens = self._out_of_attention.add(attended.transpose(1, 2).flatten(2), tokens)
+        tokens = self._out_of_attention.add(self._attend(tokens), tokens)
         wide = self._activation(self._widen(self._norms[1](tokens), self._fused))
         if self._kept:  # what is left is linear, so the mean may come first
             wide, tokens = _first_and_mean(wide, self._kept), _first_and_mean(tokens, self._kept)
         return self._narrow.add(wide, tokens)
+
+    def _attend(self, tokens: Tensor) -> Tensor:
+        """Its tensors are freed before the widest is made, so that one can reuse their memory."""
+        parts = self._into_attention(self._norms[0](tokens)).unflatten(2, (3, self._heads, -1))
+        queries, keys, values = parts.permute(2, 0, 3, 1, 4)  # [batch, heads, tokens, head's width]
+        return scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2)
+
+
+def _fusable(activation: nn.Module) -> Activation:
+    if isinstance(activation, nn.GELU) and activation.approximate == "none":
+        return "gelu"
+    return "swish" if isinstance(activation, nn.SiLU) else "none"
 
 
 def _first_and_mean(tokens: Tensor, first: int) -> Tensor:
