@@ -1,5 +1,6 @@
 """A transformer's block on the x86 kernels. The tests hold it to each library's own."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,8 @@ class Affine(NamedTuple):
         """`scale` is a LayerScale that follows the layer, and is folded into it."""
         if scale is None:
             return cls(layer.weight, layer.bias)
-        return cls(layer.weight * scale[:, None], layer.bias * scale)
+        bias = None if layer.bias is None else layer.bias * scale
+        return cls(layer.weight * scale[:, None], bias)
 
 
 class BlockParts(NamedTuple):
@@ -58,6 +60,15 @@ class PackedBlock(nn.Module):
         parts = self._into_attention(self._norms[0](tokens)).unflatten(2, (3, self._heads, -1))
         queries, keys, values = parts.permute(2, 0, 3, 1, 4)  # [batch, heads, tokens, head's width]
         return scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2)
+
+
+def pack_blocks(
+    blocks: Any, parts_of: Callable[[Any], BlockParts], dtype: torch.dtype, read: int | None
+) -> None:
+    """In the network's own list. `read`: how many leading tokens the embedding reads, if no others."""
+    for at, block in enumerate(blocks):
+        kept = read if at == len(blocks) - 1 else None
+        blocks[at] = PackedBlock(parts_of(block), dtype, kept)
 
 
 def _fusable(activation: nn.Module) -> Activation:

@@ -7,8 +7,12 @@ from functools import cached_property
 from typing import Any
 
 import timm
+import torch
+from timm.layers import Attention, DropPath, LayerScale, Mlp
+from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
+from featcache.encoder.blocks import Affine, BlockParts, pack_blocks
 from featcache.encoder.hub import explained
 from featcache.encoder.protocol import Weights, chosen_preprocessing, values_sha256
 from featcache.encoder.repository import Repository
@@ -17,6 +21,8 @@ from featcache.errors import FeatcacheError
 from featcache.rules import Preprocessing, Resize
 
 RESIZE_MODES = {"center": "crop", "squash": "squash"}
+PLAIN_STEPS = {"", "norm1", "attn", "attn.qkv", "attn.proj"}
+PLAIN_STEPS |= {"norm2", "mlp", "mlp.fc1", "mlp.act", "mlp.fc2"}
 
 
 @dataclass
@@ -54,10 +60,10 @@ class TimmEncoder:
         if self.repository.is_local:
             self.repository.only_checkpoint(self.repository.checkpoints())
         network = self._network(pretrained=True)
-        return Weights(values_sha256(network), Tower(network, *timm_blocks(network)))
+        return Weights(values_sha256(network), TimmTower(network, network))
 
     def untrained_tower(self) -> Tower:
-        return Tower(self._untrained, *timm_blocks(self._untrained))
+        return TimmTower(self._untrained, self._untrained)
 
     @cached_property
     def _untrained(self) -> Any:
@@ -75,7 +81,51 @@ class TimmEncoder:
         return network.eval().requires_grad_(False)
 
 
-def timm_blocks(trunk: Any) -> tuple[list[nn.Module], Tokens | None]:
+class TimmTower(Tower):
+    """`trunk` is timm's network, and `network` is that or one built around it."""
+
+    def __init__(self, network: Any, trunk: Any) -> None:
+        super().__init__(network, *_blocks_of(trunk))
+        self._trunk = trunk
+
+    def pack(self, dtype: torch.dtype) -> None:
+        trunk = self._trunk
+        if type(trunk) is not VisionTransformer or not all(map(_is_plain, trunk.blocks)):
+            super().pack(dtype)
+            return
+        reads_class_token = trunk.global_pool == "token" and trunk.attn_pool is None
+        read = trunk.num_prefix_tokens if reads_class_token else None
+        pack_blocks(trunk.blocks, _parts_of, dtype, read)
+        self.blocks = list(trunk.blocks)
+
+
+def _is_plain(block: Any) -> bool:
+    """With no gate, further norm or other option that `BlockParts` leaves out."""
+    if type(block) is not Block or (type(block.attn), type(block.mlp)) != (Attention, Mlp):
+        return False
+    steps = {
+        name
+        for name, step in block.named_modules()
+        if not isinstance(step, nn.Identity | nn.Dropout | DropPath | LayerScale)
+    }
+    return steps == PLAIN_STEPS
+
+
+def _parts_of(block: Any) -> BlockParts:
+    attention, mlp = block.attn, block.mlp
+    first_scale, second_scale = (getattr(each, "gamma", None) for each in (block.ls1, block.ls2))
+    return BlockParts(
+        norms=(block.norm1, block.norm2),
+        heads=attention.num_heads,
+        into_attention=Affine.of(attention.qkv),
+        out_of_attention=Affine.of(attention.proj, first_scale),
+        widen=Affine.of(mlp.fc1),
+        activation=mlp.act,
+        narrow=Affine.of(mlp.fc2, second_scale),
+    )
+
+
+def _blocks_of(trunk: Any) -> tuple[list[nn.Module], Tokens | None]:
     channels_first = getattr(trunk, "output_fmt", "NCHW") != "NHWC"
     if channels_first and hasattr(trunk, "blocks") and hasattr(trunk, "patch_embed"):
         has_class_token = getattr(trunk, "cls_token", None) is not None

@@ -14,9 +14,12 @@ from safetensors.torch import load_file, save_file
 import adapters
 import featcache
 from featcache import Cache, FeatcacheError
+from featcache.encoder.blocks import PackedBlock
+from featcache.encoder.timm import TimmTower
+from featcache.kernels import has_kernels
 from tests.support.caches import lowest_cosine
 from tests.support.pictures import photograph
-from tests.support.towers import OTHER_KINDS
+from tests.support.towers import OTHER_KINDS, SIZE, TIMM_VIT
 
 
 @pytest.fixture(scope="module")
@@ -131,3 +134,32 @@ def test_a_prompt_learner_runs_on_a_transformers_text_tower(tiny, images, tmp_pa
     cache = featcache.extract(images, tmp_path / "c.h5", model=tiny("hf-clip")).output
     (run,) = adapters.adapt(cache, method="coop+epochs=2", shots=2, seeds=1).runs
     assert run.queries == 18
+
+
+@pytest.mark.skipif(not has_kernels(torch.device("cpu"), torch.float32), reason="needs x86")
+@pytest.mark.parametrize(
+    ("options", "packed"),
+    [
+        ({}, True),
+        ({"init_values": 0.5, "qkv_bias": False, "proj_bias": False, "reg_tokens": 2}, True),
+        ({"global_pool": "avg", "drop_path_rate": 0.2, "act_layer": "gelu_tanh"}, True),
+        ({"global_pool": "map", "class_token": False, "act_layer": "quick_gelu"}, True),
+        ({"qk_norm": True}, False),
+        ({"scale_attn_norm": True}, False),
+        ({"scale_mlp_norm": True}, False),
+        ({"attn_layer": "diff"}, False),
+        ({"mlp_layer": timm.layers.SwiGLUPacked}, False),
+        ({"block_fn": timm.models.vision_transformer.ResPostBlock}, False),
+    ],
+)
+def test_packing_changes_no_layer_of_a_timm_transformer(options, packed):
+    network = timm.create_model("vit_tiny_patch16_224", num_classes=0, **TIMM_VIT, **options)
+    generator = torch.Generator().manual_seed(0)
+    for values in network.eval().requires_grad_(False).parameters():
+        values.normal_(std=0.4, generator=generator)
+    tower = TimmTower(network, network)
+    pixels = torch.randn(3, 3, SIZE, SIZE, generator=generator)
+    expected = tower.layers(pixels)
+    tower.pack(torch.float32)
+    assert isinstance(tower.blocks[0], PackedBlock) == packed
+    torch.testing.assert_close(tower.layers(pixels), expected, atol=1e-4, rtol=1e-4)

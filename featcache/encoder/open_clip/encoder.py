@@ -20,7 +20,7 @@ from featcache.encoder.open_clip.text import OpenClipText
 from featcache.encoder.open_clip.vit import VitTower
 from featcache.encoder.protocol import Weights, chosen_preprocessing, shown_path, weights_sha256
 from featcache.encoder.repository import PLAIN_CHECKPOINTS, Repository
-from featcache.encoder.timm import timm_blocks
+from featcache.encoder.timm import TimmTower
 from featcache.encoder.tower import Tower
 from featcache.errors import FeatcacheError, name_some
 from featcache.rules import Preprocessing, Resize
@@ -120,11 +120,11 @@ class _NoRandomWeights(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class _TimmTower(Tower):
+class _ProjectedTimmTower(TimmTower):
     """A timm network, with open_clip's projection after it."""
 
     def __init__(self, network: Any) -> None:
-        super().__init__(network, *timm_blocks(getattr(network, "trunk", network)))
+        super().__init__(network, getattr(network, "trunk", network))
 
     def projection(self) -> tuple[Tensor, Tensor | None] | None:
         linear = getattr(self.network.head, "proj", None)
@@ -134,7 +134,9 @@ class _TimmTower(Tower):
 def _tower(visual: Any) -> Tower:
     if isinstance(visual, VisionTransformer):
         return VitTower(visual)
-    return ResNetTower(visual) if isinstance(visual, ModifiedResNet) else _TimmTower(visual)
+    return (
+        ResNetTower(visual) if isinstance(visual, ModifiedResNet) else _ProjectedTimmTower(visual)
+    )
 
 
 def from_repository(repository: Repository, stated: dict[str, Any]) -> OpenClipEncoder:

@@ -7,7 +7,7 @@ import torch
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock
 from torch import Tensor, nn
 
-from featcache.encoder.blocks import Affine, BlockParts, PackedBlock
+from featcache.encoder.blocks import Affine, BlockParts, pack_blocks
 from featcache.encoder.tower import Tokens, Tower
 from featcache.kernels import Linear
 
@@ -38,9 +38,7 @@ class VitTower(Tower):
             return
         network.conv1 = _Patches(network.conv1, dtype)
         reads_class_token = network.attn_pool is None and network.pool_type == "tok"
-        for at, block in enumerate(blocks):
-            kept = 1 if reads_class_token and at == len(blocks) - 1 else None
-            blocks[at] = PackedBlock(_parts_of(block), dtype, kept)
+        pack_blocks(blocks, _parts_of, dtype, read=1 if reads_class_token else None)
 
 
 def _quick_gelu_as_silu(mlp: Any) -> None:

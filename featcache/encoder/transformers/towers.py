@@ -1,12 +1,13 @@
 """transformers' networks as image and text towers."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from featcache.encoder.blocks import Affine, BlockParts, PackedBlock
+from featcache.encoder.blocks import Affine, BlockParts, pack_blocks
 from featcache.encoder.text import TextTower
 from featcache.encoder.tower import Tokens, Tower
 
@@ -32,14 +33,10 @@ class _ImageTower(Tower):
 
 
 class _DinoTower(_ImageTower):
-    blocks: Any
-
     def pack(self, dtype: torch.dtype) -> None:
         assert self.tokens
         heads = self.network.trunk.config.num_attention_heads
-        for at, block in enumerate(self.blocks):
-            kept = self.tokens.leading if at == len(self.blocks) - 1 else None
-            self.blocks[at] = PackedBlock(_parts_of_dino(block, heads), dtype, kept)
+        pack_blocks(self.blocks, partial(_parts_of_dino, heads=heads), dtype, self.tokens.leading)
 
 
 def _parts_of_dino(block: Any, heads: int) -> BlockParts:
