@@ -58,15 +58,17 @@ class Features:
     @classmethod
     def read_together(cls, parts: Sequence["Features"]) -> "Features":
         """The images of each in turn, without their views. Each read takes in all of them."""
+        first = parts[0]
         if len(parts) == 1:
-            return parts[0]
+            return first
+        if all(part._read is first._read for part in parts):
+            rows = np.concatenate([part._rows for part in parts])
+            return cls(first._read, rows, first.taps, first.device)
 
         def read(layer: str, rows: np.ndarray, _: int) -> Tensor:
-            whole = torch.cat([part._read(layer, part._rows, 0) for part in parts])
-            return whole if rows is every else whole[rows]
+            return torch.cat([part._read(layer, part._rows, 0) for part in parts])[rows]
 
-        every = np.arange(sum(map(len, parts)))
-        return cls(read, every, parts[0].taps, parts[0].device)
+        return cls(read, np.arange(sum(map(len, parts))), first.taps, first.device)
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -15,17 +15,17 @@ from torch.nn.functional import cross_entropy, normalize
 
 from adapters.episodes.features import Features, block_layers
 from adapters.episodes.task import Needs, Task, across, balanced_weights, class_means
-from adapters.methods.base import Adapter, Saves
+from adapters.methods.base import Adapter, Saves, Scorer
 from adapters.methods.class_bias import fit_temperature
 from adapters.methods.held_out import ENOUGH_PER_CLASS, held_out_folds
+from adapters.methods.logit_correction import EPSILON, cosines, prototype_responses, residual_map
 from adapters.methods.prototypes import ClassMembers, separability
 from adapters.methods.search import validation_score
 from adapters.methods.text_alignment import aligned_text, visual_prototypes
 from adapters.methods.threads import is_small
-from featcache import EMBEDDING, dot_products, one_thread_if
+from featcache import EMBEDDING, one_thread_if
 
 CONSERVATIVE_MODALITIES = ("ct", "mri")
-EPSILON = 1e-12
 MOST_FOLDS = 16
 ENOUGH_HELD_OUT = 2000
 LOGITS_AT_ONCE = 1_000_000
@@ -34,33 +34,35 @@ SUPPORT_AT_ONCE = 640
 RIDGES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 3.0)  # the paper's comes first, and wins a tie
 
 
-def prototype_responses(affinities: Tensor, beta: Tensor | float, reliability: Tensor) -> Tensor:
-    """Eq. 13. It overwrites the affinities, [..., classes, images]. reliability: [..., classes]."""
-    soft = (affinities + 1) / 2 if (reliability < 1).any() else None  # eq. 12
-    sharp = affinities.sub_(1).mul_(beta).exp_()  # eq. 6
-    return sharp if soft is None else torch.lerp(soft, sharp, reliability[..., None])
-
-
-def residual_map(basis: Tensor, residual: Tensor, ridge: float) -> Tensor:
-    """Map prototype responses to logit corrections (eq. 17 and 18).
-
-    basis, residual: float64 [..., support, classes]. Returns eta W, [..., classes, classes].
-    """
-    gram = basis.mT @ basis
-    gram.diagonal(dim1=-2, dim2=-1).add_(ridge)
-    mapping = torch.cholesky_solve(basis.mT @ residual, torch.linalg.cholesky(gram))  # eq. 17
-    predicted = basis @ mapping
-    agreement = (residual * predicted).sum((-2, -1), keepdim=True)
-    eta = agreement / (predicted.square().sum((-2, -1), keepdim=True) + EPSILON)  # eq. 18
-    return eta * mapping
-
-
 class ScoredLayer(NamedTuple):
     """Eq. 1 to 3, for one draw."""
 
     sample_weights: Tensor  # pi, [support]
     prototypes: Tensor  # [classes, width]
     score: Tensor
+
+
+class ChosenLayer(NamedTuple):
+    """One layer, for those of several fitted draws that chose it."""
+
+    draws: Tensor  # their positions
+    prototypes: Tensor  # [draws, classes, width]
+    reliability: Tensor  # [draws, classes]
+    weight: Tensor  # omega, [draws, 1, 1]
+    beta: Tensor  # [draws, 1, 1]
+
+    @classmethod
+    def of(cls, fitted: Sequence["Tcla"], layer: str) -> "ChosenLayer":
+        draws = [draw for draw, tcla in enumerate(fitted) if layer in tcla.layers_]
+        choosers = [(fitted[draw], fitted[draw].layers_.index(layer)) for draw in draws]
+        prototypes = torch.stack([tcla.prototypes_[layer] for tcla, _ in choosers])
+        return cls(
+            draws=torch.tensor(draws, device=prototypes.device),
+            prototypes=prototypes,
+            reliability=torch.stack([tcla.reliability_[at] for tcla, at in choosers]),
+            weight=torch.stack([tcla.layer_weights_[at] for tcla, at in choosers])[:, None, None],
+            beta=prototypes.new_tensor([tcla.beta for tcla, _ in choosers])[:, None, None],
+        )
 
 
 @dataclass(kw_only=True, eq=False)
@@ -185,28 +187,28 @@ class Tcla(Adapter):
 
     @classmethod
     def logits_of_many(cls, fitted: Sequence[Self], features: Features) -> Tensor:
+        return cls.scorer(fitted)(features)
+
+    @classmethod
+    def scorer(cls, fitted: Sequence[Self]) -> Scorer:
         """Eq. 5 and 19, with one product per layer for all the draws that chose it."""
-        # One draw may score the same images again, as it tries each ridge on the validation rows.
-        unit = features.unit if len(fitted) == 1 else features.unit_once
-
-        def cosines(vectors: list[Tensor], layer: str) -> Tensor:
-            """vectors: [classes, width] for each draw. Returns [draws, classes, images]."""
-            products = dot_products(torch.cat(vectors), unit(layer))
-            return products.unflatten(0, (len(vectors), -1))
-
-        logits = cosines([tcla.text_ for tcla in fitted], EMBEDDING)
-        basis = torch.zeros_like(logits)
-        for layer in sorted({layer for tcla in fitted for layer in tcla.layers_}):
-            draws = [draw for draw, tcla in enumerate(fitted) if layer in tcla.layers_]
-            choosers = [(fitted[draw], fitted[draw].layers_.index(layer)) for draw in draws]
-            affinities = cosines([tcla.prototypes_[layer] for tcla, _ in choosers], layer)  # eq. 5
-            beta = logits.new_tensor([tcla.beta for tcla, _ in choosers])[:, None, None]
-            reliability = torch.stack([tcla.reliability_[at] for tcla, at in choosers])
-            weights = torch.stack([tcla.layer_weights_[at] for tcla, at in choosers])[:, None, None]
-            responses = prototype_responses(affinities, beta, reliability).mul_(weights)
-            basis.index_add_(0, torch.tensor(draws, device=basis.device), responses)  # eq. 7
+        texts = torch.stack([tcla.text_ for tcla in fitted])  # [draws, classes, width]
         corrections = torch.stack([tcla.correction_ for tcla in fitted])
-        return logits.baddbmm_(corrections.mT, basis).mT  # eq. 19
+        layers = sorted({layer for tcla in fitted for layer in tcla.layers_})
+        by_layer = {layer: ChosenLayer.of(fitted, layer) for layer in layers}
+
+        def score(features: Features) -> Tensor:
+            # One draw may score the same images again, as it tries each ridge on the validation rows.
+            unit = features.unit if len(fitted) == 1 else features.unit_once
+            logits = cosines(texts, unit(EMBEDDING))  # [draws, classes, images]
+            basis = torch.zeros_like(logits)
+            for layer, chosen in by_layer.items():
+                affinities = cosines(chosen.prototypes, unit(layer))  # eq. 5
+                responses = prototype_responses(affinities, chosen.beta, chosen.reliability)
+                basis.index_add_(0, chosen.draws, responses.mul_(chosen.weight))  # eq. 7
+            return logits.baddbmm_(corrections.mT, basis).mT  # eq. 19
+
+        return score
 
     def left_out_logits(self) -> Tensor | None:
         return self._left_out
@@ -226,8 +228,10 @@ class Tcla(Adapter):
             weights = members.sample_weights(features)
             prototypes = self._prototypes(members, features, weights).view(draws, classes, -1)
             scores = separability(prototypes if self.renormalise else normalize(prototypes, dim=2))
-            for draw, own_weights in enumerate(weights.view(draws, -1)):
-                scored[draw][layer] = ScoredLayer(own_weights, prototypes[draw], scores[draw])
+            for own, *parts in zip(
+                scored, weights.view(draws, -1), prototypes, scores, strict=True
+            ):
+                own[layer] = ScoredLayer(*parts)
         return scored
 
     def _choose_layers(self, scored: dict[str, ScoredLayer]) -> None:
@@ -276,13 +280,8 @@ class Tcla(Adapter):
 
     def _support_basis(self, prototypes: list[Tensor], features: list[Tensor]) -> Tensor:
         """K_S of eq. 15: [..., support, classes], from each chosen layer's prototypes and features."""
-        affinities = torch.stack(
-            [
-                dot_products(own.flatten(0, -2), rows).unflatten(0, own.shape[:-1])
-                for own, rows in zip(prototypes, features, strict=True)
-            ],
-            dim=-3,
-        )  # [..., layers, classes, support]
+        by_layer = list(map(cosines, prototypes, features))
+        affinities = torch.stack(by_layer, dim=-3)  # [..., layers, classes, support]
         responses = prototype_responses(affinities, self.beta, self.reliability_)
         return responses.mul_(self.layer_weights_[:, None, None]).sum(-3).mT  # eq. 7
 

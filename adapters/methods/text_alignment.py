@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+from torch.linalg import vecdot
 from torch.nn.functional import normalize
 
-from adapters.episodes.task import Task, class_sums
+from adapters.episodes.task import Task, class_sums, rows_of
 
 
 def visual_prototypes(task: Task, layer: str, final_norm: bool) -> Tensor:
@@ -19,9 +21,11 @@ def visual_prototypes(task: Task, layer: str, final_norm: bool) -> Tensor:
 
 
 def softmax_within_class(scores: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """scores, labels: [sentences]. Returns [sentences], summing to 1 in each class."""
-    highest = scores.new_zeros(classes)
-    highest = highest.scatter_reduce(0, labels, scores, "amax", include_self=False)
+    """scores: [sentences, layers]. Returns the same, summing to 1 over each class's sentences."""
+    highest = scores.new_zeros(classes, scores.shape[1])
+    highest.scatter_reduce_(
+        0, labels[:, None].expand_as(scores), scores, "amax", include_self=False
+    )
     shares = (scores - highest[labels]).exp()
     return shares / class_sums(shares, labels, classes)[labels]
 
@@ -39,9 +43,8 @@ def aligned_text(
     layer. layer_weights: [layers].
     """
     classes = len(prototypes[0])
-    weights = sentences.new_zeros(len(sentences))
-    for visual, layer_weight in zip(prototypes, layer_weights, strict=True):
-        similarity = (visual[labels] * sentences).sum(1)  # [sentences]
-        weights += layer_weight * softmax_within_class(beta_text * similarity, labels, classes)
+    similarities = [vecdot(rows_of(visual, labels), sentences) for visual in prototypes]
+    shares = softmax_within_class(beta_text * torch.stack(similarities, 1), labels, classes)
+    weights = shares @ layer_weights  # [sentences]
     # Eq. 10 and 11 are both linear, so one weighted sum of the sentences does for the two.
     return class_sums(sentences * weights[:, None], labels, classes)

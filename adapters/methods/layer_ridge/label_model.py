@@ -42,15 +42,19 @@ def label_likelihoods(logits: Tensor, labels: Tensor, rates: tuple[float, ...]) 
 
 
 def log_evidence(likelihoods: Tensor, weights: Tensor, rates: tuple[float, ...]) -> Tensor:
-    """[rates, sharpnesses]: for all the labels, and those presumed checked. weights: [images]."""
+    """[..., rates, sharpnesses]: for all the labels, and those presumed checked. weights: [images]."""
     noise = likelihoods.new_tensor(rates)[:, None]
     return likelihoods.log() @ weights + CHECKED_LABELS * (1 - noise).log()
 
 
-def best_log_evidence(logits: Tensor, labels: Tensor, rates: tuple[float, ...]) -> float:
-    """How well leave-one-out logits [images, classes] explain the labels, with classes alike."""
-    likelihoods = label_likelihoods(logits, labels, rates)
-    return float(log_evidence(likelihoods, balanced_weights(labels), rates).max())
+def best_log_evidence(logits: Tensor, labels: Tensor, rates: tuple[float, ...]) -> Tensor:
+    """[fits]: how well leave-one-out logits [fits, images, classes] explain the labels, classes alike."""
+    fits = len(logits)
+    likelihoods = label_likelihoods(logits.flatten(0, 1), labels.repeat(fits), rates)
+    by_fit = likelihoods.unflatten(2, (fits, -1)).movedim(
+        2, 0
+    )  # [fits, rates, sharpnesses, images]
+    return log_evidence(by_fit, balanced_weights(labels), rates).amax((1, 2))
 
 
 @dataclass(frozen=True)

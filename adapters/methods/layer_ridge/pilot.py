@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from adapters.episodes.task import Task, balanced_weights, rank_in_class
 from adapters.methods.held_out import held_out_folds
@@ -38,9 +39,9 @@ def pilot_images(task: Task) -> Tensor:
     return (drawn & torch.isin(task.labels, classes)).nonzero()[:, 0]
 
 
-def _own_blocks(matrix: Tensor, rows: Tensor) -> Tensor:
-    """[groups, size] to those rows' [groups, size, size] on the diagonal."""
-    return matrix[rows[:, :, None], rows[:, None]]
+def _own_blocks(matrices: Tensor, rows: Tensor) -> Tensor:
+    """[groups, size] to those rows' [..., groups, size, size] on the diagonal."""
+    return matrices[..., rows[:, :, None], rows[:, None]]
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Pilot:
 
     def __post_init__(self) -> None:
         classes = self.priors.shape[2]
-        self._targets = torch.nn.functional.one_hot(self.labels, classes).double() - 1 / classes
+        self._targets = one_hot(self.labels, classes).double() - 1 / classes
         self._balance = balanced_weights(self.labels).double()
         self._folds, self._known = held_out_folds(self.labels, self.groups)
 
@@ -66,11 +67,12 @@ class Pilot:
         # The ridge is one more kernel, whose weight is tuned with the bands' and then dropped.
         kernels = torch.cat([self.kernels, torch.diag(1 / self._balance)[None]])
         weights = torch.cat([start, start.new_tensor(RIDGES[:1])])
+        flat = kernels.flatten(1)  # [bands + 1, images x images]
         for _ in range(EVIDENCE_STEPS):
-            inverse = inverse_of(torch.tensordot(weights, kernels, 1) + 1)
+            inverse = inverse_of((weights @ flat + 1).view(images, images))
             duals = inverse @ self._targets  # [images, classes]
-            explained = kernels.flatten(1) @ (duals @ duals.T).flatten()  # tr(a^T K_g a)
-            expected = kernels.flatten(1) @ inverse.flatten()  # tr(K^-1 K_g)
+            explained = flat @ (duals @ duals.T).flatten()  # tr(a^T K_g a)
+            expected = flat @ inverse.flatten()  # tr(K^-1 K_g)
             weights = weights * (explained.clamp(min=1e-12) / expected.clamp(min=1e-12)).sqrt()
             weights = (weights / weights[:-1].sum()).clamp(1e-4, 1e4)
         trust = (images - classes) / (images - classes + HALF_TRUST_IMAGES)
@@ -81,39 +83,42 @@ class Pilot:
         self, band_weights: Tensor, ridges: tuple[float, ...], tune_prior: bool, robust: bool
     ) -> tuple[float, Tensor]:
         """The ridge whose leave-one-out logits make the labels likeliest, and its prior's weights."""
+        if not self._known.any():
+            ridges = ridges[:1]
         kernel = torch.tensordot(band_weights, self.kernels, 1) + 1
-        start = kernel.new_tensor(STARTING_PRIOR_WEIGHTS)
-        members = list(equal_sized_groups(self._folds, PILOT_IMAGES))
-        candidates: list[tuple[float, float, Tensor]] = []
-        for step, ridge in enumerate(ridges):
-            inverse = inverse_of(kernel + torch.diag(ridge / self._balance))
-            weights = self._prior_weights(inverse, start) if tune_prior else start
-            if len(ridges) == 1 or not self._known.any():
-                return ridge, weights
-            duals = inverse @ (self._targets - torch.tensordot(weights, self.priors, 1))
-            logits = self._targets - left_out_residuals(
-                partial(_own_blocks, inverse), duals, members
-            )
-            rates = NOISE_RATES if robust else TRUSTING_RATES
-            evidence = best_log_evidence(
-                logits[self._known].float(), self.labels[self._known], rates
-            )
-            evidence -= EVIDENCE_PER_RIDGE_STEP * step
-            candidates.append((evidence, ridge, weights))
-        return max(candidates, key=lambda candidate: candidate[0])[1:]
+        penalties = kernel.new_tensor(ridges)[:, None] / self._balance  # [ridges, images]
+        inverses = inverse_of(kernel + penalties.diag_embed())  # [ridges, images, images]
+        start = kernel.new_tensor(STARTING_PRIOR_WEIGHTS).expand(len(ridges), -1)
+        weights = self._prior_weights(inverses, start) if tune_prior else start  # [ridges, 2]
+        if len(ridges) == 1:
+            return ridges[0], weights[0]
 
-    def _prior_weights(self, inverse: Tensor, start: Tensor) -> Tensor:
-        """Generalised least squares, pulled towards the start and kept from going negative."""
+        duals = inverses @ (self._targets - torch.tensordot(weights, self.priors, 1))
+        members = equal_sized_groups(self._folds, PILOT_IMAGES)
+        misses = left_out_residuals(partial(_own_blocks, inverses), duals, members)
+        logits = (self._targets - misses)[:, self._known].float()  # [ridges, known, classes]
+        rates = NOISE_RATES if robust else TRUSTING_RATES
+        evidence = best_log_evidence(logits, self.labels[self._known], rates)  # [ridges]
+        steps = torch.arange(len(ridges), device=evidence.device)
+        best = int((evidence - EVIDENCE_PER_RIDGE_STEP * steps).argmax())
+        return ridges[best], weights[best]
+
+    def _prior_weights(self, inverses: Tensor, start: Tensor) -> Tensor:
+        """Generalised least squares, pulled towards the start and kept from going negative.
+
+        inverses: K^-1, [ridges, images, images]. start and the result: [ridges, 2].
+        """
         images, classes = self._targets.shape
-        columns = torch.cat([self.priors, self._targets[None]])  # [3, images, classes]
-        products = columns.flatten(1) @ (inverse @ columns).flatten(1).T  # tr(a^T K^-1 b): [3, 3]
-        variance = products[-1, -1] / (images * (classes - 1))  # of the targets, under the kernel
-        pull = variance / PRIOR_WEIGHT_SPREAD**2
-        curvature = products[:-1, :-1] + pull * torch.eye(2).to(products)
-        slope = products[:-1, -1] + pull * start
+        columns = torch.cat([self.priors, self._targets[None]]).mT  # [3, classes, images]
+        solved = (columns.flatten(0, 1) @ inverses).reshape(len(inverses), 3, -1)
+        products = solved @ columns.flatten(1).T  # tr(a^T K^-1 b): [ridges, 3, 3]
+        variance = products[:, 2:, 2] / (images * (classes - 1))  # of the targets, under the kernel
+        pull = variance / PRIOR_WEIGHT_SPREAD**2  # [ridges, 1]
+        curvature = products[:, :2, :2] + pull.expand(-1, 2).diag_embed()
+        slope = products[:, :2, 2] + pull * start
         best = torch.linalg.solve(curvature, slope)
-        if (best >= 0).all():
-            return best
-        # Then the optimum has one weight at zero. Row i is the best with weight i alone.
-        alone = torch.diag(slope.clamp(min=0) / curvature.diagonal())
-        return alone[(alone @ slope).argmax()]
+
+        # Where that is negative, the optimum has one weight at zero and the other at its best.
+        alone = slope.clamp(min=0) / curvature.diagonal(dim1=1, dim2=2)
+        alone *= one_hot((alone * slope).argmax(1), 2)
+        return torch.where((best >= 0).all(1, keepdim=True), best, alone)

@@ -72,21 +72,26 @@ class Scaling:
         if len(first_block) < len(support):
             order = support.stored_order()
             support, shares = support.take(order), shares[order]
-        mean, gain = {}, {}
-        for layer in support.taps:
-            # About the first image, since early layers vary too little for float32 about zero.
-            origin = first_block.unit(layer)[0]
-            mean_offset, mean_square = origin.new_zeros(2, len(origin))
-            for rows, block in support.blocks():
+        # About the first image, since early layers vary too little for float32 about zero.
+        origins = [first_block.unit(layer)[0] for layer in support.taps]
+        widths = list(support.taps.values())
+        mean_offset, mean_square = shares.new_zeros(2, sum(widths))  # the layers side by side
+        parts = list(
+            zip(origins, mean_offset.split(widths), mean_square.split(widths), strict=True)
+        )
+        for rows, block in support.blocks():
+            own_shares = shares[rows]
+            for layer, (origin, of_offsets, of_squares) in zip(support.taps, parts, strict=True):
                 offsets = (block.unit(layer) - origin).T  # [width, images]
-                mean_offset.addmv_(offsets, shares[rows])
-                mean_square.addmv_(offsets.square_(), shares[rows])
-            variance = mean_square.addcmul_(mean_offset, mean_offset, value=-1).clamp_(min=0)
-            # Shrinking towards the mean variance keeps a ResNet's dead channels from blowing up.
-            shrunk = torch.lerp(variance, variance.mean(), SHRINKAGE)
-            mean[layer] = origin + mean_offset
-            gain[layer] = shrunk.clamp_(min=1e-14).rsqrt_()
-        return cls(mean, gain)
+                of_offsets.addmv_(offsets, own_shares)
+                of_squares.addmv_(offsets.square_(), own_shares)
+        variance = (mean_square - mean_offset.square()).clamp_(min=0)
+
+        # Shrinking towards a layer's mean variance keeps a ResNet's dead channels from blowing up.
+        for of_layer in variance.split(widths):
+            of_layer.lerp_(of_layer.mean(), SHRINKAGE)
+        mean, gain = torch.cat(origins) + mean_offset, variance.clamp_(min=1e-14).rsqrt_()
+        return cls(*(dict(zip(support.taps, v.split(widths), strict=True)) for v in (mean, gain)))
 
     def rows(
         self, images: Features, lengths: Mapping[str, float], out: Tensor | None = None

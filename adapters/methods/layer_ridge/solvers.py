@@ -39,12 +39,12 @@ def left_out_residuals(
 ) -> Tensor:
     """What each group's rows would miss by, had the group not been fitted: (A_gg)^-1 alpha_g.
 
-    duals: alpha, [rows, classes]. members: [groups, size] blocks of rows, for each of which
-    `blocks_of_inverse` gives A_gg, [groups, size, size], where A is the inverse of the kernel.
+    duals: alpha, [..., rows, classes]. members: [groups, size] blocks of rows, for each of which
+    `blocks_of_inverse` gives A_gg, [..., groups, size, size], where A is the inverse of the kernel.
     """
     residuals = torch.empty_like(duals)
     for rows in members:
-        residuals[rows] = torch.linalg.solve(blocks_of_inverse(rows), duals[rows])
+        residuals[..., rows, :] = torch.linalg.solve(blocks_of_inverse(rows), duals[..., rows, :])
     return residuals
 
 
