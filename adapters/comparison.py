@@ -198,11 +198,11 @@ def _run(sweeps: list[Sweep], new: StudyLog, folder: StudyFolder | None, save: b
     with featcache.progress("Adapting", sum(map(len, to_do)), "runs") as advance:
         for sweep, jobs in zip(sweeps, to_do, strict=True):
             for batch in run_jobs(jobs, sweep.dataset, sweep.target, advance):
-                for fitted, scores in batch:
-                    sweep.record(new, fitted, scores)
+                for run in batch:
+                    sweep.record(new, run)
                 if folder:
                     folder.add(new)
-                    for fitted, scores in batch if save else ():
+                    for fitted, scores, *_ in batch if save else ():
                         path = folder.predictions_file(sweep.key(fitted.job))
                         featcache.write_text(path, sweep.predictions(fitted.job, scores))
                 batch.clear()  # or its scores would stay through the next batch's fits

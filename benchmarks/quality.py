@@ -36,8 +36,8 @@ def scored(dataset, episodes, methods):
     """Yields each fitted run, its log probabilities, and the true labels."""
     jobs = [Job(choice, episode) for episode in episodes for choice in choose(methods, {})]
     for batch in run_jobs(jobs, dataset, Target(dataset), lambda _: None):
-        for fitted, scores in batch:
-            yield fitted, scores, dataset.images.label[fitted.job.episode.query]
+        for run in batch:
+            yield run.fitted, run.log_probabilities, run.answers.labels
 
 
 def by_class(happened, labels):

@@ -19,7 +19,7 @@ from adapters.fitted.familiarity import Familiarity
 from adapters.fitted.model_file import Description, Saved, write_model
 from adapters.fitted.predictions import Predictions
 from adapters.methods.base import Adapter
-from adapters.scores.logits import log_probabilities
+from adapters.scores.logits import checked_scorer
 from adapters.scores.metrics import Metrics
 from adapters.scores.needs import Suspect
 from featcache import AnyPath, Cache, FeatcacheError, Skipped, limits, records
@@ -230,13 +230,14 @@ class Model:
         """Log probabilities [images, classes], and which images are unfamiliar, if that can be told."""
         classes, judge = len(self.classes), self.familiarity
         scores, flags = [torch.empty(0, classes)], [torch.empty(0, dtype=torch.bool)]
+        score = checked_scorer([self.adapter], classes, type(self.adapter).__name__)
         for features in blocks:
             # The judge comes first, since the block keeps the layers that it reads.
             if judge and set(judge.layers) <= set(features.taps):
                 flags.append(judge.unfamiliar(features).cpu())
             else:
                 judge = None
-            scores.append(log_probabilities(self.adapter, features, classes))
+            scores.append(self.adapter.log_probabilities(score(features)[0]).cpu())
         return torch.cat(scores).numpy(), torch.cat(flags).numpy() if judge else None
 
     def _decided(

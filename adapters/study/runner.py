@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from adapters.episodes.dataset import Dataset
 from adapters.episodes.features import Features
 from adapters.episodes.task import row_blocks
 from adapters.scores.logits import checked_scorer
+from adapters.scores.metrics import Answers, Metrics, measure
 from adapters.study.jobs import Fitted, Job, fit_jobs, is_safe_in_threads
 from adapters.study.target import Target
 from featcache import FeatcacheError, reuse_freed_memory, side_by_side
@@ -20,13 +22,18 @@ from featcache import FeatcacheError, reuse_freed_memory, side_by_side
 BATCH_BYTES = 768 * 1024**2
 BATCH_SECONDS = 20.0
 
-Finished = list[tuple[Fitted, np.ndarray]]
+
+class Scored(NamedTuple):
+    fitted: Fitted
+    log_probabilities: np.ndarray  # [query, classes]
+    answers: Answers
+    metrics: Metrics
 
 
 def run_jobs(
     jobs: Sequence[Job], dataset: Dataset, target: Target, advance: Callable[[int], None]
-) -> Iterator[Finished]:
-    """Yields batches of finished runs, each run with its log probabilities [query, classes].
+) -> Iterator[list[Scored]]:
+    """Yields batches of finished runs.
 
     A batch closes on memory, and on time, so that an interruption loses little. For a method that
     reads the images, each batch encodes the whole query, so only memory closes it.
@@ -54,7 +61,7 @@ def run_jobs(
                 batch, size, opened = [], 0, time.monotonic()
 
 
-def _score(batch: list[Fitted], classes: int, target: Target) -> Finished:
+def _score(batch: list[Fitted], classes: int, target: Target) -> list[Scored]:
     queries = [target.query(fitted.job.episode) for fitted in batch]
     rows = np.unique(np.concatenate(list({id(query): query for query in queries}.values())))
     by_method = defaultdict(list)
@@ -75,16 +82,18 @@ def _score(batch: list[Fitted], classes: int, target: Target) -> Finished:
             logits = score(some.of_encoder(batch[members[0]].job.choice.encoder)).mT
             scores[members, :, images] = logits.cpu()[:, target.columns or slice(None)]
 
-    safe = all(is_safe_in_threads(fitted.adapter, features.device) for fitted in batch)
-    apply = side_by_side if safe else map
-    list(apply(score_block, features.blocks()))
-    finished = []
-    for fitted, query, logits in zip(batch, queries, scores, strict=True):
+    def finish(at: int) -> Scored:
+        fitted, query, logits = batch[at], queries[at], scores[at]
         own = (logits if len(query) == len(rows) else logits[:, np.searchsorted(rows, query)]).T
         for some in row_blocks(own):
             own[some] = fitted.adapter.log_probabilities(own[some])
-        finished.append((fitted, own.numpy()))
-    return finished
+        answers = Answers.of(own.numpy(), target.dataset.images.label[query])
+        return Scored(fitted, own.numpy(), answers, measure(own.numpy(), answers))
+
+    safe = all(is_safe_in_threads(fitted.adapter, features.device) for fitted in batch)
+    apply = side_by_side if safe else map
+    list(apply(score_block, features.blocks()))
+    return list(apply(finish, range(len(batch))))
 
 
 def _bytes(value: object) -> int:

@@ -14,13 +14,13 @@ from adapters.episodes.draws import Pick, Sampler, ValidationMode
 from adapters.episodes.partition import Partition
 from adapters.methods.listing import BUILT_IN
 from adapters.methods.registry import Choice, on_each_encoder
-from adapters.scores.metrics import Answers, measure
 from adapters.study.conditions import describe_cache, draw_digest
 from adapters.study.evidence import evidence_of
-from adapters.study.jobs import Fitted, Job
+from adapters.study.jobs import Job
 from adapters.study.log import RunKey, StudyLog
 from adapters.study.new_classes import NewClasses, harmonic_mean
 from adapters.study.results import Run
+from adapters.study.runner import Scored
 from adapters.study.schedule import draw_episodes, plan_jobs
 from adapters.study.target import Target
 from featcache import FeatcacheError, csv_text
@@ -120,11 +120,11 @@ class Sweep:
                     "validation_images": len(episode.validation),
                 }
 
-    def record(self, study: StudyLog, fitted: Fitted, log_probabilities: np.ndarray) -> None:
+    def record(self, study: StudyLog, run: Scored) -> None:
+        fitted, _, answers, metrics = run
         job, adapter = fitted.job, fitted.adapter
         dataset, scored = self.dataset, self.target.dataset
         key, episode = self.key(job), job.episode
-        answers = Answers.of(log_probabilities, scored.images.label[self.target.query(episode)])
         details: dict[str, Any] = {"chosen": adapter.notes_}
         if self._detailed[job.label] == _setting(job):
             details["evidence"] = evidence_of(fitted, answers, dataset, self.target).model_dump()
@@ -132,7 +132,7 @@ class Sweep:
             f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
             for name, value in adapter.notes_.items()
         ]
-        metrics, new_accuracy, harmonic = measure(log_probabilities, answers), None, None
+        new_accuracy, harmonic = None, None
         if self._new_classes:
             new_accuracy, carried_over = self._new_classes.accuracy(fitted)
             harmonic = harmonic_mean(metrics.accuracy, new_accuracy)

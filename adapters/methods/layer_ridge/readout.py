@@ -38,5 +38,5 @@ class Readout:
 
 
 def _stack(tensors: Sequence[Tensor]) -> Tensor:
-    """torch.stack, without the copy when there is one draw, as for each block that a model predicts."""
+    """torch.stack, without the copy when there is one draw."""
     return tensors[0][None] if len(tensors) == 1 else torch.stack([*tensors])
