@@ -136,18 +136,19 @@ def learn_class_vectors(
 
 
 def batches_of(task: Task, size: int) -> Iterator[Batch]:
-    """Epoch after epoch, each image once, in a view drawn afresh."""
-    generator, device, count = task.generator(), task.labels.device, len(task.labels)
-    while True:
-        order = torch.randperm(count, generator=generator).to(device)
-        views = torch.randint(max(task.support.view_count, 1), (count,), generator=generator)
-        views = views.to(device)
-        # Even batches: a last one of a single image would break a batch norm.
-        for images in order.tensor_split(math.ceil(count / size)):
-            yield Batch(images, views[images], task.labels[images], task.balance[images])
+    return (Batch(*(part[0] for part in batch)) for batch in batches_of_many([task], size))
 
 
 def batches_of_many(tasks: Sequence[Task], size: int) -> Iterator[Batch]:
-    """Each draw's own batches, stacked. The supports must be equally large."""
-    for batches in zip(*(batches_of(task, size) for task in tasks), strict=True):
-        yield Batch(*map(torch.stack, zip(*batches, strict=True)))
+    """Epoch after epoch, each image once, in a view drawn afresh. The supports must be equally large."""
+    labels = torch.stack([task.labels for task in tasks])  # [draws, support]
+    balance = torch.stack([task.balance for task in tasks])
+    count, view_count = labels.shape[1], max(tasks[0].support.view_count, 1)
+    generators = [task.generator() for task in tasks]
+    while True:
+        order = torch.stack([torch.randperm(count, generator=g) for g in generators])
+        views = torch.stack([torch.randint(view_count, (count,), generator=g) for g in generators])
+        order, views = order.to(labels.device), views.to(labels.device)
+        # Even batches: a last one of a single image would break a batch norm.
+        for images in order.tensor_split(math.ceil(count / size), dim=1):
+            yield Batch(images, *(each.gather(1, images) for each in (views, labels, balance)))
