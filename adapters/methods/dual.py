@@ -1,6 +1,6 @@
 """What SimNL and SCAN share: a positive score s+, a negative score s-, and their training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,6 +16,7 @@ from adapters.methods.dual_network import (
     Classifiers,
     Cosines,
     Frozen,
+    Queries,
     Residuals,
     negative_keys,
     positive_texts,
@@ -68,6 +69,15 @@ def dual_scores(
     positive = ZERO_SHOT_SCALE * cosines.text + alpha * of_positive_keys
     negative = NEGATIVE_SCALE * (1 - cosines.negative_text) + alpha * of_negative_keys
     return positive, negative
+
+
+def _queries_of_batches(pool: Tensor, frozen: Frozen) -> Callable[[Batch], Queries]:
+    """pool: unit [draws, support, views, width]. Its cosines are found once, unless they outgrow it."""
+    _, support, views, width = pool.shape
+    if support > width:
+        return lambda batch: Queries.of(batch.of(pool), frozen)
+    whole = [each.unflatten(1, (support, views)) for each in Queries.of(pool.flatten(1, 2), frozen)]
+    return lambda batch: Queries(*map(batch.of, whole))
 
 
 @dataclass(kw_only=True, eq=False)
@@ -138,8 +148,8 @@ class DualClassifier(Adapter):
     def _network(self, frozen: Frozen, tasks: Sequence[Task]) -> Residuals:
         return Residuals(frozen)
 
-    def _loss(self, batch: Batch, queries: Tensor, network: Residuals) -> Tensor:
-        """[draws], from unit queries [draws, batch, width]."""
+    def _loss(self, batch: Batch, queries: Queries, network: Residuals) -> Tensor:
+        """[draws], from the batch's images."""
         raise NotImplementedError
 
     def _finish(self, validation: Validation | None) -> None:
@@ -192,11 +202,11 @@ class DualClassifier(Adapter):
             AdamW(side, rate, eps=1e-3, decay=0.1) for side, rate in zip(sides, rates, strict=True)
         ]
         views = torch.stack([task.support.views() for task in tasks])
-        pool = normalize(views, dim=-1)  # [draws, support, views, width]
+        queries_of = _queries_of_batches(normalize(views, dim=-1), network.frozen)
 
         def loss(batch: Batch) -> Tensor:
             # No weight is shared, so in the sum each draw gets the gradient that it would alone.
-            return self._loss(batch, batch.of(pool), network).sum()
+            return self._loss(batch, queries_of(batch), network).sum()
 
         schedule = Schedule(self.steps, self.batch_size)
         earlier_checkpoints = schedule.checkpoints(tasks[0])[1:]

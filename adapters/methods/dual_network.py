@@ -58,6 +58,18 @@ class Cosines(NamedTuple):
         )
 
 
+class Queries(NamedTuple):
+    """Some unit images, and their cosines with the frozen keys, which no step of training changes."""
+
+    unit: Tensor  # [queries, width]
+    to_keys: Tensor  # [queries, support]
+    to_negative_keys: Tensor  # [queries, support]
+
+    @classmethod
+    def of(cls, unit: Tensor, frozen: Frozen) -> "Queries":
+        return cls(unit, dot_products(unit, frozen.keys), dot_products(unit, frozen.negative_keys))
+
+
 class ShiftedKeys(NamedTuple):
     """Unit keys [support, width], each moved by its class's learnt shift [classes, width]."""
 
@@ -68,12 +80,11 @@ class ShiftedKeys(NamedTuple):
     def unit(self) -> Tensor:
         return normalize(self.frozen + rows_of(self.shifts, self.labels), dim=-1)
 
-    def cosines(self, queries: Tensor) -> Tensor:
-        """unit() @ queries.T, multiplied out, so that the largest product needs no gradient."""
-        frozen, shifts, labels = self
-        of_keys = dot_products(frozen, queries)  # [support, queries]
+    def cosines(self, queries: Tensor, to_frozen: Tensor) -> Tensor:
+        """unit() @ queries.T, multiplied out around to_frozen, which is queries @ frozen.T."""
+        _, shifts, labels = self
         of_shifts = dot_products(shifts, queries)  # [classes, queries]
-        products = of_keys + rows_of(of_shifts, labels)
+        products = rows_of(of_shifts, labels) + to_frozen.mT  # [support, queries]
         # |k + s|^2: [support]
         squared_lengths = 1 + 2 * self._keys_dot_shifts() + rows_of(vecdot(shifts, shifts), labels)
         return products * squared_lengths.clamp(min=1e-24).rsqrt()[..., None]
@@ -95,7 +106,7 @@ class SharedKeys(NamedTuple):
     def unit(self) -> Tensor:
         return rows_of(self.prototypes, self.labels)
 
-    def cosines(self, queries: Tensor) -> Tensor:
+    def cosines(self, queries: Tensor, _: Tensor) -> Tensor:
         return rows_of(dot_products(self.prototypes, queries), self.labels)
 
 
@@ -154,12 +165,13 @@ class Residuals(nn.Module):
         named = self.named_parameters()
         return [weights for name, weights in named if not name.startswith("on_negative")]
 
-    def forward(self, queries: Tensor) -> tuple[Tensor, Cosines]:
+    def forward(self, queries: Queries) -> tuple[Tensor, Cosines]:
         """w+, and what `Cosines.of` gives for `classifiers()`, at less cost to a training step."""
         text, negative_text, keys, negatives = self._adapted()
         both_texts = torch.cat([text, negative_text], -2)  # [2 x classes, width]
-        to_text, to_negative_text = dot_products(both_texts, queries).mT.chunk(2, -1)
-        to_keys, to_negatives = keys.cosines(queries), negatives.cosines(queries)
+        to_text, to_negative_text = dot_products(both_texts, queries.unit).mT.chunk(2, -1)
+        to_keys = keys.cosines(queries.unit, queries.to_keys)
+        to_negatives = negatives.cosines(queries.unit, queries.to_negative_keys)
         return text, Cosines(to_text, to_negative_text, to_keys, to_negatives)
 
     @torch.no_grad()

@@ -18,7 +18,14 @@ from adapters.episodes.task import Prompts, Task, Validation, class_means, class
 from adapters.methods.base import Saves
 from adapters.methods.dual import DUAL_STATE, DualClassifier
 from adapters.methods.dual_losses import text_losses
-from adapters.methods.dual_network import Cosines, Frozen, Residuals, mix_texts, positive_texts
+from adapters.methods.dual_network import (
+    Cosines,
+    Frozen,
+    Queries,
+    Residuals,
+    mix_texts,
+    positive_texts,
+)
 from adapters.methods.key_cache import support_keys
 from adapters.methods.prototypes import separability
 from adapters.methods.scan_network import ScanNetwork
@@ -197,7 +204,7 @@ class Scan(DualClassifier):
             return route(positive, negative, self.lambda_, top_k, tau)
         return torch.lerp(negative, positive, self.lambda_)
 
-    def _loss(self, batch: Batch, queries: Tensor, network: Residuals) -> Tensor:
+    def _loss(self, batch: Batch, queries: Queries, network: Residuals) -> Tensor:
         """Section 3.5: L_pos + L_rank + 8 L_consist + L_hn. The attention adds its own penalty."""
         frozen = network.frozen
         text, cosines = network(queries)

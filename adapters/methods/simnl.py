@@ -11,7 +11,7 @@ from adapters.episodes.task import Task, Validation
 from adapters.methods.base import Saves
 from adapters.methods.dual import DUAL_STATE, DualClassifier
 from adapters.methods.dual_losses import text_losses
-from adapters.methods.dual_network import Cosines, Frozen, Residuals
+from adapters.methods.dual_network import Cosines, Frozen, Queries, Residuals
 from adapters.methods.search import best_of, steps_up_to
 from adapters.methods.training import Batch
 
@@ -49,7 +49,7 @@ class SimNL(DualClassifier):
         positive, negative = self.scores(cosines)
         return torch.lerp(negative, positive, self.lambda_)
 
-    def _loss(self, batch: Batch, queries: Tensor, network: Residuals) -> Tensor:
+    def _loss(self, batch: Batch, queries: Queries, network: Residuals) -> Tensor:
         text, cosines = network(queries)
         positive, negative = self._scores_in_training(cosines, network.frozen)
         loss = batch.cross_entropy(torch.lerp(negative, positive, network.frozen.fusion))

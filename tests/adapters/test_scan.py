@@ -300,12 +300,13 @@ def test_every_switch_changes_the_result(switch):
     ).abs().max() > 1e-3
 
 
+@pytest.mark.parametrize("shots", [3, 9], ids=["fewer keys than channels", "more"])
 @pytest.mark.parametrize(("literal", "few_classes"), [(False, 0), (False, 64), (True, 64)])
 def test_the_short_cuts_in_training_learn_what_plain_autograd_does(
-    literal, few_classes, monkeypatch
+    literal, few_classes, shots, monkeypatch
 ):
-    task, query = example()
-    options = {"steps": 10, "rate": 0.01, "literal": literal}
+    task, query = example([shots] * 4)
+    options = {"steps": 10, "rate": 0.01, "batch_size": 8, "literal": literal}
     monkeypatch.setattr(kernels, "SMALLEST_PRODUCT", 0)
     monkeypatch.setattr(kernels, "HAS_AVX512", True)
     monkeypatch.setattr(dual_network, "FEW_CLASSES", few_classes)
@@ -316,7 +317,7 @@ def test_the_short_cuts_in_training_learn_what_plain_autograd_does(
             penalty = sum(weights.square().sum() for weights in network.attention.parameters())
             return super()._loss(batch, queries, network) + 0.01 * penalty
 
-    monkeypatch.setattr(ShiftedKeys, "cosines", lambda keys, queries: keys.unit() @ queries.mT)
+    monkeypatch.setattr(ShiftedKeys, "cosines", lambda keys, queries, _: keys.unit() @ queries.mT)
     monkeypatch.setattr(kernels, "HAS_AVX512", False)
     expected = Plain(attention_penalty=0, **options).fit(task).logits(query)
     assert torch.allclose(found, expected, atol=1e-3)
