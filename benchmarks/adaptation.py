@@ -3,7 +3,7 @@
 import statistics
 
 from benchmarks.made_up_cache import VIT_B, write_cache
-from benchmarks.measures import ROUNDS, Bench, busy_core, command, import_torch, spread
+from benchmarks.measures import ROUNDS, Bench, busy_core, command, importing, spread
 
 SEEDS = {"tcla": 50, "layer-ridge": 50, "scan": 10}
 
@@ -25,7 +25,7 @@ def run(bench: Bench) -> None:
         seconds = statistics.median(ours)
         findings = [
             f"{name}: {seconds:.1f} s",
-            f"{seconds / import_torch():.1f} times `import torch`",
+            f"{seconds / importing():.1f} times `import torch`",
         ]
         with busy_core():
             findings.append(f"{command(*line)[0] / seconds:.2f} times as long on a busy machine")

@@ -11,7 +11,15 @@ from pathlib import Path
 import adapters
 import featcache
 from benchmarks.made_up_cache import VIT_B, write_cache
-from benchmarks.measures import ROUNDS, Bench, busy_core, command, import_torch, numbered_copies
+from benchmarks.measures import (
+    ROUNDS,
+    Bench,
+    busy_core,
+    command,
+    importing,
+    numbered_copies,
+    spread,
+)
 
 MODEL, PHOTOS = "ViT-B-32/openai", 40
 SIZES = {"small": (3, 20, 20), "large": (10, 400, 1600)}  # classes, then images in each split
@@ -20,6 +28,8 @@ Calls = dict[str, tuple[list[object], Callable[[], object]]]
 
 
 def run(bench: Bench) -> None:
+    floor = [importing("open_clip") / importing() for _ in range(ROUNDS)]
+    print(f"`import open_clip` alone: {spread(floor, '.2f')} times `import torch`")
     _report(bench, _with_an_encoder(bench), ROUNDS)
     for size, (classes, train, test) in SIZES.items():
         print(f"{size}: {classes * train:,} labels and {classes * test:,} test images")
@@ -38,9 +48,8 @@ def real_cache(bench: Bench, **options: int) -> tuple[Path, Path]:
 
 def _report(bench: Bench, calls: Calls, rounds: int) -> None:
     for name, (line, call) in calls.items():
-        unit = import_torch()
-        runs = [command(*line) for _ in range(rounds)]
-        seconds, peak = map(statistics.median, zip(*runs, strict=True))
+        runs = [(importing(), *command(*line)) for _ in range(rounds)]
+        unit, seconds, peak = map(statistics.median, zip(*runs, strict=True))
         with busy_core():
             busy, _ = command(*line)
         in_python = min(bench.seconds(call) for _ in range(1 + (rounds > 1)))

@@ -121,10 +121,10 @@ def spread(values: list[float], form: str) -> str:
     return f"{statistics.median(values):{form}} (from {min(values):{form}} to {max(values):{form}})"
 
 
-def import_torch() -> float:
-    """Seconds for a process that does nothing else: the unit of start-up."""
+def importing(library: str = "torch") -> float:
+    """Seconds for a process that does nothing else. torch's are the unit of start-up."""
     started = time.perf_counter()
-    subprocess.run([sys.executable, "-c", "import torch"], check=True)
+    subprocess.run([sys.executable, "-c", f"import {library}"], check=True)
     return time.perf_counter() - started
 
 

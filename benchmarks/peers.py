@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.measures import ROUNDS, Bench, spread
+from benchmarks.measures import Bench, spread
 from featcache.encoder.loading import load, resolve
 from featcache.encoder.runner import TowerRunner
 from featcache.rules import PixelRules
 
 MODELS = ("ViT-B-32/openai", "RN50/openai", "ViT-B-16/openai", "facebook/dinov2-small")
 BATCH_SIZES = (2, 4, 16)
-SECONDS_A_TURN = 2.0
+ROUNDS, SECONDS_A_TURN = 9, 1.5
 
 Engine = Callable[[], int]
 """Encodes some images, and says how many."""

@@ -37,12 +37,13 @@ def labels_file(cache, path, change):
 @pytest.fixture
 def scores(monkeypatch):
     """The log probabilities of every run, in order."""
-    seen, measure = [], sweep.measure
-    monkeypatch.setattr(
-        sweep,
-        "measure",
-        lambda found, answers: seen.append(found.copy()) or measure(found, answers),
-    )
+    seen, record = [], sweep.Sweep.record
+
+    def watched(self, study, run):
+        seen.append(run.log_probabilities.copy())
+        record(self, study, run)
+
+    monkeypatch.setattr(sweep.Sweep, "record", watched)
     return seen
 
 
