@@ -32,14 +32,16 @@ def run(bench: Bench) -> None:
 
 
 def compare(bench: Bench, model: str) -> str:
-    stock, file = _loaded(model), bench.scratch / "peer.onnx"
-    shape = 3, *stock.info.identity.preprocessing.size
-    _export(stock.tower, shape, file)
+    stock, file, every = _loaded(model), bench.scratch / "peer.onnx", bench.scratch / "layers.onnx"
+    tower, shape = stock.tower, (3, *stock.info.identity.preprocessing.size)
+    _export(tower, tower.embed, shape, file)
+    _export(tower, lambda pixels: torch.cat([*tower.layers(pixels).values()], 1), shape, every)
     engines = {
         "featcache": _featcache(model, shape),
-        "torch": _best(bench, _torch(stock.tower, shape)),
+        "torch": _best(bench, _torch(tower, shape)),
         "ONNX Runtime": _best(bench, _onnx_runtime(file, shape)),
         "OpenVINO": _best(bench, _openvino(file, shape)),
+        "OpenVINO with every layer": _best(bench, _openvino(every, shape)),
     }
     engines["featcache"]()
     rounds = [{name: rate(bench, each) for name, each in engines.items()} for _ in range(ROUNDS)]
@@ -85,21 +87,19 @@ def _torch(tower, shape: tuple[int, ...]) -> Iterator[Engine]:
         yield torch.inference_mode()(lambda pixels=pixels: len(tower.embed(pixels)))
 
 
-def _export(tower, shape: tuple[int, ...], file: Path) -> None:
-    class Embedding(torch.nn.Module):
+def _export(tower, outputs: Callable, shape: tuple[int, ...], file: Path) -> None:
+    class Network(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
             self.network = tower.network
 
         def forward(self, pixels):
-            return tower.embed(pixels)
+            return outputs(pixels)
 
     names = {"input_names": ["pixels"], "dynamic_axes": {"pixels": {0: "batch"}}}
     torch.backends.mha.set_fastpath_enabled(False)  # ONNX has no operator for it
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            Embedding().eval(), (torch.randn(2, *shape),), file, dynamo=False, **names
-        )
+        torch.onnx.export(Network().eval(), (torch.randn(2, *shape),), file, dynamo=False, **names)
     torch.backends.mha.set_fastpath_enabled(True)
 
 
