@@ -21,6 +21,7 @@ from featcache.errors import FeatcacheError
 from featcache.rules import Preprocessing, Resize
 
 RESIZE_MODES = {"center": "crop", "squash": "squash"}
+# The modules of a usual block, by name. The first is the block itself.
 PLAIN_STEPS = {"", "norm1", "attn", "attn.qkv", "attn.proj"}
 PLAIN_STEPS |= {"norm2", "mlp", "mlp.fc1", "mlp.act", "mlp.fc2"}
 

@@ -51,9 +51,7 @@ def best_log_evidence(logits: Tensor, labels: Tensor, rates: tuple[float, ...]) 
     """[fits]: how well leave-one-out logits [fits, images, classes] explain the labels, classes alike."""
     fits = len(logits)
     likelihoods = label_likelihoods(logits.flatten(0, 1), labels.repeat(fits), rates)
-    by_fit = likelihoods.unflatten(2, (fits, -1)).movedim(
-        2, 0
-    )  # [fits, rates, sharpnesses, images]
+    by_fit = likelihoods.unflatten(2, (fits, -1)).movedim(2, 0)  # [fits, rates, ..., images]
     return log_evidence(by_fit, balanced_weights(labels), rates).amax((1, 2))
 
 

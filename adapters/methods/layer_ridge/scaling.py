@@ -76,22 +76,21 @@ class Scaling:
         origins = [first_block.unit(layer)[0] for layer in support.taps]
         widths = list(support.taps.values())
         mean_offset, mean_square = shares.new_zeros(2, sum(widths))  # the layers side by side
-        parts = list(
-            zip(origins, mean_offset.split(widths), mean_square.split(widths), strict=True)
-        )
+        sums_of_offsets, sums_of_squares = mean_offset.split(widths), mean_square.split(widths)
         for rows, block in support.blocks():
             own_shares = shares[rows]
-            for layer, (origin, of_offsets, of_squares) in zip(support.taps, parts, strict=True):
-                offsets = (block.unit(layer) - origin).T  # [width, images]
-                of_offsets.addmv_(offsets, own_shares)
-                of_squares.addmv_(offsets.square_(), own_shares)
+            for at, layer in enumerate(support.taps):
+                offsets = (block.unit(layer) - origins[at]).T  # [width, images]
+                sums_of_offsets[at].addmv_(offsets, own_shares)
+                sums_of_squares[at].addmv_(offsets.square_(), own_shares)
         variance = (mean_square - mean_offset.square()).clamp_(min=0)
 
         # Shrinking towards a layer's mean variance keeps a ResNet's dead channels from blowing up.
         for of_layer in variance.split(widths):
             of_layer.lerp_(of_layer.mean(), SHRINKAGE)
-        mean, gain = torch.cat(origins) + mean_offset, variance.clamp_(min=1e-14).rsqrt_()
-        return cls(*(dict(zip(support.taps, v.split(widths), strict=True)) for v in (mean, gain)))
+        means = (torch.cat(origins) + mean_offset).split(widths)
+        gains = variance.clamp_(min=1e-14).rsqrt_().split(widths)
+        return cls(*(dict(zip(support.taps, each, strict=True)) for each in (means, gains)))
 
     def rows(
         self, images: Features, lengths: Mapping[str, float], out: Tensor | None = None
