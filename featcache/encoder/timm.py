@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -91,13 +92,11 @@ class TimmTower(Tower):
 
     def pack(self, dtype: torch.dtype) -> None:
         trunk = self._trunk
-        if type(trunk) is not VisionTransformer or not all(map(_is_plain, trunk.blocks)):
-            super().pack(dtype)
-            return
-        reads_class_token = trunk.global_pool == "token" and trunk.attn_pool is None
-        read = trunk.num_prefix_tokens if reads_class_token else None
-        pack_blocks(trunk.blocks, _parts_of, dtype, read)
-        self.blocks = list(trunk.blocks)
+        if type(trunk) is VisionTransformer and all(map(_is_plain, self.blocks)):
+            reads_class_token = trunk.global_pool == "token" and trunk.attn_pool is None
+            read = trunk.num_prefix_tokens if reads_class_token else None
+            pack_blocks(self.blocks, _parts_of, dtype, read)
+        super().pack(dtype)  # whatever products are left, such as the pool's and the head's
 
 
 def _is_plain(block: Any) -> bool:
@@ -126,13 +125,13 @@ def _parts_of(block: Any) -> BlockParts:
     )
 
 
-def _blocks_of(trunk: Any) -> tuple[list[nn.Module], Tokens | None]:
+def _blocks_of(trunk: Any) -> tuple[Sequence[nn.Module], Tokens | None]:
     channels_first = getattr(trunk, "output_fmt", "NCHW") != "NHWC"
     if channels_first and hasattr(trunk, "blocks") and hasattr(trunk, "patch_embed"):
         has_class_token = getattr(trunk, "cls_token", None) is not None
         leading = getattr(trunk, "num_prefix_tokens", int(has_class_token))
         patches = getattr(trunk.patch_embed, "num_patches", None) or 256
-        return list(trunk.blocks), Tokens(leading, has_class_token, patches)
+        return trunk.blocks, Tokens(leading, has_class_token, patches)
     stages = getattr(trunk, "stages", ())
     if channels_first and stages and all(hasattr(stage, "blocks") for stage in stages):
         return [block for stage in stages for block in stage.blocks], None

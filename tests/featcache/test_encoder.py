@@ -269,6 +269,7 @@ def test_a_reduced_precision_stores_how_far_it_strays(
         (run,) = reduced.header.provenance
         lowest = min(lowest_cosine(exact.features(t), reduced.features(t)) for t in exact.taps)
     assert run.precision == "bfloat16"
+    assert 0.99 < run.lowest_cosine_to_float32 < 1
     assert 0.99 < lowest < 1 - 1e-7
     assert run.lowest_cosine_to_float32 == pytest.approx(
         lowest, rel=0, abs=0.1 * (1 - lowest) + 1e-6

@@ -134,9 +134,9 @@ class _ProjectedTimmTower(TimmTower):
 def _tower(visual: Any) -> Tower:
     if isinstance(visual, VisionTransformer):
         return VitTower(visual)
-    return (
-        ResNetTower(visual) if isinstance(visual, ModifiedResNet) else _ProjectedTimmTower(visual)
-    )
+    if isinstance(visual, ModifiedResNet):
+        return ResNetTower(visual)
+    return _ProjectedTimmTower(visual)
 
 
 def from_repository(repository: Repository, stated: dict[str, Any]) -> OpenClipEncoder:
