@@ -14,9 +14,9 @@ import typer
 from typer import Option
 
 import featcache
-from commands import cache, classify, compare, share  # noqa: F401 (each adds its commands)
-from commands.shared import app, in_flags
-from featcache.terminal.console import Terminal
+from adapters.commands import cache, classify, compare, share  # noqa: F401 (each adds its commands)
+from adapters.commands.app import app, in_flags
+from adapters.commands.console import Terminal
 
 
 def _show_version(asked: bool) -> None:

@@ -23,7 +23,8 @@ from adapters.study.results import Metric
 from adapters.study.runner import run_jobs
 from adapters.study.sweep import Design, Sweep
 from adapters.study.target import Target, outside_target
-from featcache import AnyPath, Cache, FeatcacheError, limits
+from featcache import Cache, FeatcacheError, internal
+from featcache.internal import AnyPath, limits
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ def adapt(
     on = featcache.pick_device(device, float64=True)
 
     with ExitStack() as stack:
-        stack.enter_context(featcache.exact_float32())
+        stack.enter_context(internal.exact_float32())
         opened = [stack.enter_context(Cache(path)) for path in paths]
         has_text = all(cache.header.encoder.has_text for cache in opened)
         defaults: Sequence[str] = DEFAULT_METHODS if has_text else (WITHOUT_TEXT, *DEFAULT_METHODS)
@@ -195,7 +196,7 @@ def _run(sweeps: list[Sweep], new: StudyLog, folder: StudyFolder | None, save: b
     to_do = [[job for job in sweep.jobs if sweep.key(job) not in done] for sweep in sweeps]
     if done and folder:
         log.info(f"{folder.path} holds {len(done):,} runs; adding {sum(map(len, to_do)):,}.")
-    with featcache.progress("Adapting", sum(map(len, to_do)), "runs") as advance:
+    with internal.progress("Adapting", sum(map(len, to_do)), "runs") as advance:
         for sweep, jobs in zip(sweeps, to_do, strict=True):
             for batch in run_jobs(jobs, sweep.dataset, sweep.target, advance):
                 for run in batch:
@@ -204,5 +205,5 @@ def _run(sweeps: list[Sweep], new: StudyLog, folder: StudyFolder | None, save: b
                     folder.add(new)
                     for fitted, scores, *_ in batch if save else ():
                         path = folder.predictions_file(sweep.key(fitted.job))
-                        featcache.write_text(path, sweep.predictions(fitted.job, scores))
+                        internal.write_text(path, sweep.predictions(fitted.job, scores))
                 batch.clear()  # or its scores would stay through the next batch's fits

@@ -14,7 +14,7 @@ from adapters.methods.base import Adapter, fits_singly, scorer_of
 from adapters.methods.registry import configured
 
 if TYPE_CHECKING:
-    from featcache import TextTower
+    from featcache.internal import TextTower
 
 
 @dataclass(frozen=True)

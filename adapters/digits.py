@@ -8,7 +8,7 @@ from PIL import Image
 
 import featcache
 from adapters.comparison import Study, adapt
-from featcache import require_folder, write_text
+from featcache.internal import require_folder, write_text
 
 log = logging.getLogger(__name__)
 

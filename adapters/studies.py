@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-import featcache
 from adapters.study.folder import StudyFolder, read_study
 from adapters.study.log import StudyLog
 from adapters.study.results import Metric, Results
 from adapters.study.sweep import Sweep
 from adapters.study.tables import ScoreTable, dataset_tables, score_tables
-from featcache import AnyPath, FeatcacheError, limits
+from featcache import FeatcacheError, internal
+from featcache.internal import AnyPath, limits
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,7 +44,7 @@ class Study(Results):
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return "\n".join(featcache.html_summary(t.caption, t.as_frame()) for t in self._tables())
+        return "\n".join(internal.html_summary(t.caption, t.as_frame()) for t in self._tables())
 
     def _tables(self) -> list[ScoreTable]:
         return score_tables(self) + dataset_tables(self)

@@ -11,6 +11,7 @@ from adapters.methods.layer_ridge.iterative import IterativeSolver
 from adapters.methods.layer_ridge.solvers import KernelSolver
 from benchmarks.made_up_cache import VIT_B, write_cache
 from benchmarks.measures import Bench, command
+from featcache import internal
 
 CLASSES, LABELS = 10, (5_000, 10_000, 20_000, 100_000)
 
@@ -32,7 +33,7 @@ def compare_solvers(bench: Bench) -> None:
         paths = cache.images.path[np.argsort(cache.images.sha256)]
     splits = [(path, "train" if at % 5 else "test") for at, path in enumerate(paths)]
     table = bench.scratch / "splits.csv"
-    table.write_text(featcache.csv_text([("path", "split"), *splits]))
+    table.write_text(internal.csv_text([("path", "split"), *splits]))
     for solver in (KernelSolver, IterativeSolver):
         with patch.object(method, "cheapest_solver", return_value=solver):
             model = adapters.fit(bench.eurosat, labels=table, device=bench.adapting_device)

@@ -25,6 +25,7 @@ from adapters.study.results import Estimate
 from adapters.study.runner import run_jobs
 from adapters.study.target import Target
 from adapters.unlabelled.simulation import labelling_episodes
+from featcache import internal
 
 CPU = torch.device("cpu")
 SKEW, FOREIGN_SHARE = 10, 0.3
@@ -156,7 +157,7 @@ def estimate(cache, seeds):
                 (path, "", "val" if is_hidden else "train")
                 for path, is_hidden in zip(images.path[images.training], hidden, strict=False)
             )
-            blank.write_text(featcache.csv_text([("path", "label", "split"), *rows]))
+            blank.write_text(internal.csv_text([("path", "label", "split"), *rows]))
             labeller, asked = adapters.Labeller(cache, [blank, Path(folder, "labels.csv")]), []
             for _ in range(GRIDS):
                 asked += (grid := [item.row for item in labeller.next_images()])

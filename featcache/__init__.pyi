@@ -1,4 +1,5 @@
-# The public names. The first block is for users, and the second for code that builds on a cache.
+# The public names. What `adapters` needs beyond them is in internal.pyi.
+from .devices import pick_device as pick_device
 from .errors import FeatcacheError as FeatcacheError
 from .extraction.extract import extract as extract
 from .prompts.add import add_prompts as add_prompts
@@ -12,51 +13,3 @@ from .sharing.inspection import verify as verify
 from .sharing.merging.merge import merge as merge
 from .sources.manifests import datasets as datasets
 from .store.cache import Cache as Cache
-
-# isort: split
-from . import limits as limits
-from . import records as records
-from .atomic import atomic_file as atomic_file
-from .atomic import write_text as write_text
-from .catalogue.census import take_census as take_census
-from .catalogue.table import ImageTable as ImageTable
-from .catalogue.table import Skipped as Skipped
-from .devices import exact_float32 as exact_float32
-from .devices import pick_device as pick_device
-from .devices import reuse_freed_memory as reuse_freed_memory
-from .encoder.loading import load_text_tower as load_text_tower
-from .encoder.text import TextTower as TextTower
-from .errors import first_fault as first_fault
-from .errors import name_some as name_some
-from .extraction.queries import ImageEncoder as ImageEncoder
-from .extraction.queries import QueryImages as QueryImages
-from .extraction.token_maps import TokenMaps as TokenMaps
-from .kernels import dot_products as dot_products
-from .lanes import one_thread_if as one_thread_if
-from .lanes import side_by_side as side_by_side
-from .lanes import stop_if_abandoned as stop_if_abandoned
-from .limits import AnyPath as AnyPath
-from .notebook import html_summary as html_summary
-from .outputs import check_outputs as check_outputs
-from .outputs import require_folder as require_folder
-from .records import EMBEDDING as EMBEDDING
-from .records import block_number as block_number
-from .reporting import progress as progress
-from .sharing.corrections import Corrected as Corrected
-from .sharing.corrections import corrected_images as corrected_images
-from .sharing.corrections import likely_slip_for as likely_slip_for
-from .sharing.corrections import paths_in as paths_in
-from .sharing.corrections import same_but_for_case as same_but_for_case
-from .sharing.groups import shared_images as shared_images
-from .sharing.pictures import Pictures as Pictures
-from .sharing.trace import Trace as Trace
-from .sources.listing import natural_order as natural_order
-from .sources.manifests import is_public as is_public
-from .store.container import Container as Container
-from .store.container import stamp_of as stamp_of
-from .store.writer import write_container as write_container
-from .terminal.summaries import aligned as aligned
-from .textfiles import csv_records as csv_records
-from .textfiles import csv_text as csv_text
-from .textfiles import read_text as read_text
-from .textfiles import unguarded as unguarded

@@ -19,8 +19,8 @@ from adapters.methods.layer_ridge.method import MOST_LABELS_TIMES_CLASSES
 from adapters.methods.ldc import MOST_MAP_MEGABYTES
 from adapters.methods.proker import MOST_ROWS
 from adapters.methods.registry import choose
-from featcache import limits
 from featcache.extraction import options
+from featcache.internal import limits
 from tests.support.caches import read_csv
 
 ROOT = Path(__file__).parents[1]

@@ -9,12 +9,13 @@ import pytest
 
 import adapters
 import featcache
+from featcache import internal
 
 ROOT = Path(__file__).parents[1]
 # A folder imports only those before it, and featcache's loose modules, which import no folder.
 ORDER = {
-    "featcache": "sources catalogue pixels encoder store prompts sharing extraction terminal",
-    "adapters": "episodes methods unlabelled scores fitted labelling study report evaluation",
+    "featcache": "sources catalogue pixels encoder store prompts sharing extraction",
+    "adapters": "episodes methods unlabelled scores fitted labelling study report evaluation commands",
 }
 SOURCE = [path for package in ORDER for path in sorted((ROOT / package).rglob("*.py"))]
 
@@ -29,9 +30,10 @@ def imports(path):
 
 def rank(package, name, *_):
     folders = ORDER[package].split()
-    return (
-        folders.index(name) if name in folders else -1 if package == "featcache" else len(folders)
-    )
+    if name in folders:
+        return folders.index(name)
+    # featcache's loose modules come first, and those of adapters just before its commands.
+    return -1 if package == "featcache" else len(folders) - 1.5
 
 
 def test_each_folder_imports_only_those_before_it():
@@ -41,18 +43,19 @@ def test_each_folder_imports_only_those_before_it():
         for place in [path.relative_to(ROOT).parts]
         for imported in imports(path)
         if (imported[0] == place[0] and len(imported) > 1 and rank(*imported) > rank(*place))
-        or imported[0] in ("cli", "commands")
+        or imported[0] == "cli"
         or (imported[0], place[0]) == ("adapters", "featcache")
     ]
     assert not backwards
 
 
-def test_adapters_uses_only_featcaches_public_names():
+def test_adapters_uses_only_featcaches_public_and_declared_names():
     paths = list((ROOT / "adapters").rglob("*.py"))
     used = {
         ".".join(name[1:]) for path in paths for name in imports(path) if name[0] == "featcache"
     }
-    assert "Cache" in used and used - {""} <= set(featcache.__all__)
+    declared = {"", "internal", *(f"internal.{name}" for name in internal.__all__)}
+    assert "Cache" in used and used - declared <= set(featcache.__all__)
 
 
 def test_only_one_module_calls_private_operators():
@@ -73,11 +76,11 @@ def test_only_the_command_line_names_flags():
             if isinstance(text, str) and re.search(r"(^| )--[a-z]+[a-z-]*( |$|\.)", text)
         ]
 
-    library = [path for path in SOURCE if "terminal" not in str(path.relative_to(ROOT))]
+    library = [path for path in SOURCE if "commands" not in path.parent.parts]
     assert not [
         text for path in library for text in naming_a_flag(path) if "featcache --help" not in text
     ]
-    assert naming_a_flag(ROOT / "commands/cache.py")
+    assert naming_a_flag(ROOT / "adapters/commands/cache.py")
 
 
 @pytest.mark.parametrize(

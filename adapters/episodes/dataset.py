@@ -15,10 +15,11 @@ import featcache
 from adapters.episodes.draws import NO_ROWS, Episode
 from adapters.episodes.features import CacheReader, Features
 from adapters.episodes.task import Needs, ProjectionHead, Prompts, Sentences, Task, Validation
-from featcache import EMBEDDING, Cache, FeatcacheError, name_some, records
+from featcache import Cache, FeatcacheError, internal
+from featcache.internal import EMBEDDING, name_some, records
 
 if TYPE_CHECKING:
-    from featcache import TextTower, TokenMaps
+    from featcache.internal import TextTower, TokenMaps
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Dataset:
         self.cache, self.device, self._encoder_copy = cache, device, encoder_copy
         self._root = root
         self.info = cache.header.dataset
-        images, named = featcache.corrected_images(cache, corrections, columns)
+        images, named = internal.corrected_images(cache, corrections, columns)
         every_label = [name.label for name in named]
         in_use = set(images.label[images.labelled].tolist())
         if every_class:
@@ -77,7 +78,7 @@ class Dataset:
 
     def findings(self) -> list[str]:
         """What a user should hear of before trusting a score."""
-        found = featcache.take_census(self.images, self.classes, self.cache.skipped).findings()
+        found = internal.take_census(self.images, self.classes, self.cache.skipped).findings()
         views = self.cache.header.views.per_training_image
         if short := int((self.cache.view_counts[self.images.training] < views).sum()):
             found.append(f"Training images that stand in for views which they lack: {short:,}.")
@@ -195,11 +196,11 @@ class Dataset:
     @cached_property
     def _text_tower(self) -> "TextTower":
         encoder, path = self.cache.header.encoder, self.cache.path
-        return featcache.load_text_tower(encoder, path, self._encoder_copy, self.device)
+        return internal.load_text_tower(encoder, path, self._encoder_copy, self.device)
 
     @cached_property
     def token_maps(self) -> "TokenMaps":
-        return featcache.TokenMaps(self.cache, self._root, self._encoder_copy, self.device)
+        return internal.TokenMaps(self.cache, self._root, self._encoder_copy, self.device)
 
     def _features(self, rows: np.ndarray, layers: dict[str, int], views: int) -> Features:
         return Features(self._reader, rows, layers, self.device, views, lambda: self.token_maps)

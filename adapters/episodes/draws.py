@@ -10,7 +10,8 @@ from typing import Literal
 import numpy as np
 
 from adapters.episodes.partition import POOL_IMAGES, Partition, Sides, seeded
-from featcache import FeatcacheError, name_some
+from featcache import FeatcacheError
+from featcache.internal import name_some
 
 ValidationMode = Literal["none", "few", "full"]
 Pick = Literal["random", "suggested"]

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featcache import EMBEDDING, Cache, FeatcacheError, block_number, records
+from featcache import Cache, FeatcacheError
+from featcache.internal import EMBEDDING, block_number, records
 
 if TYPE_CHECKING:
-    from featcache import TokenMaps
+    from featcache.internal import TokenMaps
 
 REMEMBERED_BYTES = 256 * 1024**2
 SHARED_BYTES = 768 * 1024**2

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featcache import ImageTable
+from featcache.internal import ImageTable
 
 POOL_IMAGES = 2000
 

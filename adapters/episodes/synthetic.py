@@ -7,7 +7,7 @@ from torch import Tensor
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import Needs, ProjectionHead, Prompts, Sentences, Task, Validation
-from featcache import EMBEDDING
+from featcache.internal import EMBEDDING
 
 BLOCKS, BLOCK_WIDTH, SENTENCES_PER_CLASS = 6, 24, 3
 

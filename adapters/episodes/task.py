@@ -12,7 +12,7 @@ from torch.nn.functional import layer_norm, normalize
 from adapters.episodes.features import Features
 
 if TYPE_CHECKING:
-    from featcache import TextTower
+    from featcache.internal import TextTower
 
 NUMBERS_IN_CACHE = 1_000_000
 

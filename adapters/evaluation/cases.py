@@ -7,7 +7,8 @@ import numpy as np
 
 from adapters.evaluation.measures import Cases
 from adapters.fitted.model import Model
-from featcache import Cache, FeatcacheError, ImageTable, name_some
+from featcache import Cache, FeatcacheError
+from featcache.internal import ImageTable, name_some
 
 
 class Selection(NamedTuple):

@@ -15,7 +15,8 @@ from adapters.fitted.decisions import class_number, decide
 from adapters.fitted.model import Model
 from adapters.fitted.predicting import load
 from adapters.methods.registry import MethodArgument
-from featcache import AnyPath, Cache, FeatcacheError, limits
+from featcache import Cache, FeatcacheError, internal
+from featcache.internal import AnyPath, limits
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -99,7 +100,7 @@ class Evaluation:
         return f"Evaluation({self.title})"
 
     def _repr_html_(self) -> str:
-        return featcache.html_summary(self.title, self.to_frame())
+        return internal.html_summary(self.title, self.to_frame())
 
 
 def evaluate(
@@ -140,9 +141,9 @@ def evaluate(
     if output:
         check_folder(Path(output), [cache, *tables])
     model = fitted if isinstance(fitted, Model) else load(fitted, method=method, device="cpu")
-    with Cache(cache) as opened, featcache.exact_float32():
-        pictures = featcache.Pictures(opened, root) if thumbnails else None
-        corrected = featcache.corrected_images(opened, tables, columns)
+    with Cache(cache) as opened, internal.exact_float32():
+        pictures = internal.Pictures(opened, root) if thumbnails else None
+        corrected = internal.corrected_images(opened, tables, columns)
         evaluation = _evaluate(model, opened, corrected, positive, per, separate_patients)
     for note in evaluation.notes:
         log.warning(note)
@@ -154,7 +155,7 @@ def evaluate(
 def _evaluate(
     model: Model,
     cache: Cache,
-    corrected: "featcache.Corrected",
+    corrected: "internal.Corrected",
     positive: str | None,
     per: Per,
     separate_patients: bool,
@@ -213,7 +214,7 @@ def _notes(evaluation: Evaluation, has_groups: bool, unfamiliar: np.ndarray | No
         notes.append("There are no groups, so the intervals take each image for another patient.")
     if absent := [name for at, name in enumerate(model.classes) if at not in cases.labels]:
         notes.append(
-            f"No case is of {featcache.name_some(absent)}. Means are over the other classes."
+            f"No case is of {internal.name_some(absent)}. Means are over the other classes."
         )
     if unfamiliar is not None and unfamiliar.any():
         notes.append(f"Scored images that are unlike the training images: {unfamiliar.sum():,}.")

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-import featcache
 from adapters.evaluation.curves import Bins, Counts
 from adapters.evaluation.measures import Interval
 from adapters.report.figures import Captioned
 from adapters.report.page import rendered, saved
-from featcache import FeatcacheError
+from featcache import FeatcacheError, internal
 
 if TYPE_CHECKING:
     from adapters.evaluation.evaluation import Evaluation
@@ -60,7 +59,7 @@ class Mistake(NamedTuple):
 
 def check_folder(folder: Path, inputs: Sequence[Any]) -> None:
     """An earlier evaluation is replaced, and nothing else."""
-    featcache.require_folder(folder)
+    internal.require_folder(folder)
     for name, start in STARTS.items():
         if (path := folder / name).exists():
             with path.open("rb") as file:
@@ -70,7 +69,7 @@ def check_folder(folder: Path, inputs: Sequence[Any]) -> None:
 
 
 def write_folder(
-    folder: Path, evaluation: "Evaluation", pictures: "featcache.Pictures | None"
+    folder: Path, evaluation: "Evaluation", pictures: "internal.Pictures | None"
 ) -> Path:
     cases, classes = evaluation.cases, evaluation.model.classes
     confusion, present = evaluation.confusion().to_numpy(), np.unique(cases.labels)
@@ -90,7 +89,7 @@ def write_folder(
             columns = (column.tolist() for column in kind.of(cases, label))
             tables[name] += [(classes[label], *row) for row in zip(*columns, strict=True)]
     for name, rows in tables.items():
-        featcache.write_text(folder / name, featcache.csv_text(rows))
+        internal.write_text(folder / name, internal.csv_text(rows))
 
     prefix = folder / "figures" / "evaluation"
     figures = [
@@ -108,7 +107,7 @@ def write_folder(
         name_of=name_of,
         shown=shown,
     )
-    featcache.write_text(folder / PAGE, text)
+    internal.write_text(folder / PAGE, text)
     return folder / PAGE
 
 
@@ -127,7 +126,7 @@ def _cell(value: float) -> float | None:
     return None if math.isnan(value) else round(value, 6)
 
 
-def _mistakes(evaluation: "Evaluation", pictures: "featcache.Pictures | None") -> Iterator[Mistake]:
+def _mistakes(evaluation: "Evaluation", pictures: "internal.Pictures | None") -> Iterator[Mistake]:
     """Those whose true class was thought least likely."""
     cases, classes = evaluation.cases, evaluation.model.classes
     wrong = np.flatnonzero(cases.predicted != cases.labels)

@@ -11,7 +11,6 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
-import featcache
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import NO_ROWS, Episode
 from adapters.episodes.features import Features
@@ -19,7 +18,8 @@ from adapters.episodes.task import Prompts, Task
 from adapters.methods.calibration import fit_calibrated
 from adapters.methods.registry import MethodArgument, choose_one
 from adapters.scores.logits import log_probabilities
-from featcache import EMBEDDING, Cache, name_some
+from featcache import Cache, internal
+from featcache.internal import EMBEDDING, name_some
 
 CPU = torch.device("cpu")
 
@@ -87,7 +87,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             np.arange(len(rows)) if groups is None else np.unique(groups, return_inverse=True)[1]
         )
         support = self._features(rows), torch.from_numpy(labels), torch.from_numpy(numbers)
-        with featcache.exact_float32():
+        with internal.exact_float32():
             fit_calibrated(self.adapter_, Task(*support, seed=self.random_state, **context))
         return self
 
@@ -95,7 +95,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         """[images, classes]."""
         check_is_fitted(self)
         features = self._features(validate_data(self, X, dtype=np.float32, reset=False))
-        with featcache.exact_float32():
+        with internal.exact_float32():
             return log_probabilities(self.adapter_, features, len(self.classes_)).exp().numpy()
 
     def predict(self, X: ArrayLike) -> np.ndarray:

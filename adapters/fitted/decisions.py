@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featcache import FeatcacheError, name_some, records, same_but_for_case
+from featcache import FeatcacheError
+from featcache.internal import name_some, records, same_but_for_case
 
 
 class Threshold(records.Record):

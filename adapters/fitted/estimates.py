@@ -5,13 +5,12 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-import featcache
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Episode
 from adapters.fitted.decisions import OwnScores, Threshold, decide
 from adapters.fitted.model import HeldOut, Model
 from adapters.scores.metrics import Answers, measure
-from featcache import FeatcacheError
+from featcache import FeatcacheError, internal
 
 
 def add_estimates(model: Model, episode: Episode, held_out: Tensor | None) -> None:
@@ -46,7 +45,7 @@ def add_threshold(model: Model, dataset: Dataset, label: int, sensitivity: float
     threshold = Threshold(label=model.classes[label], sensitivity=sensitivity, log_odds=cut)
     model.description = model.description.model_copy(update={"threshold": threshold})
     if not model.adapter.needs.labels:  # even zero-shot has now learnt from those images
-        model.trace = featcache.Trace.of(
+        model.trace = internal.Trace.of(
             dataset.cache, dataset.images.take(model.held_out_scores.rows)
         )
 

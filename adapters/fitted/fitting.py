@@ -33,7 +33,8 @@ from adapters.scores.logits import checked_logits
 from adapters.scores.needs import Suspect, suspects_of, unmet_need
 from adapters.unlabelled.by_text import fit_any_counts
 from adapters.unlabelled.stand_ins import with_stand_ins
-from featcache import AnyPath, Cache, FeatcacheError, limits
+from featcache import Cache, FeatcacheError, internal
+from featcache.internal import AnyPath, limits
 
 log = logging.getLogger(__name__)
 
@@ -80,9 +81,9 @@ def fit(
     limits.require_among(get_args(ValidationMode), validation=validation)
     corrections, settings = list(map(Path, limits.listed(labels))), settings or {}
     choice = None if method is None else choose_one(method, settings)
-    featcache.check_outputs({"model": output, "suspects": suspects}, [cache, *corrections])
+    internal.check_outputs({"model": output, "suspects": suspects}, [cache, *corrections])
     on = featcache.pick_device(device, float64=True)
-    with Cache(cache) as opened, featcache.exact_float32():
+    with Cache(cache) as opened, internal.exact_float32():
         dataset = Dataset(opened, on, corrections, model, columns=columns, every_class=True)
         dataset.check_settings(list(BUILT_IN))
         for finding in dataset.findings():
@@ -96,9 +97,7 @@ def fit(
     if output:
         fitted.save(output)
     if suspects:
-        featcache.write_text(
-            Path(suspects), featcache.csv_text([Suspect._fields, *fitted.suspects])
-        )
+        internal.write_text(Path(suspects), internal.csv_text([Suspect._fields, *fitted.suspects]))
     return fitted
 
 
@@ -191,7 +190,7 @@ def _description(dataset: Dataset, episode: Episode, needs: Needs) -> Descriptio
     header = dataset.cache.header
     encoders = [encoder.to_share() for encoder in header.encoders]
     return Description(
-        dataset=dataset.info.name if featcache.is_public(dataset.info.name) else "",
+        dataset=dataset.info.name if internal.is_public(dataset.info.name) else "",
         classes=dataset.classes,
         encoder=encoders[0],
         more_encoders=encoders[1:] if needs.all_encoders else [],
@@ -200,12 +199,12 @@ def _description(dataset: Dataset, episode: Episode, needs: Needs) -> Descriptio
     )
 
 
-def _trace(dataset: Dataset, episode: Episode, needs: Needs) -> featcache.Trace:
+def _trace(dataset: Dataset, episode: Episode, needs: Needs) -> internal.Trace:
     """Of every image that the method was shown, with its label or without."""
     shown = [episode.fitted_rows, episode.validation] if needs.labels else [NO_ROWS]
     if needs.pool:
         shown.append(episode.pool)
-    return featcache.Trace.of(dataset.cache, dataset.images.take(np.concatenate(shown)))
+    return internal.Trace.of(dataset.cache, dataset.images.take(np.concatenate(shown)))
 
 
 def _familiarity(dataset: Dataset, episode: Episode, needs: Needs) -> Familiarity | None:

@@ -22,7 +22,8 @@ from adapters.methods.base import Adapter
 from adapters.scores.logits import checked_scorer
 from adapters.scores.metrics import Metrics
 from adapters.scores.needs import Suspect
-from featcache import AnyPath, Cache, FeatcacheError, Skipped, limits, records
+from featcache import Cache, FeatcacheError, internal
+from featcache.internal import AnyPath, Skipped, limits, records
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +61,7 @@ class Model:
     description: Description
     familiarity: Familiarity | None
     own_scores: OwnScores | None
-    trace: "featcache.Trace | None"
+    trace: "internal.Trace | None"
     device: torch.device
     method: str
     file: Path | None = None
@@ -73,7 +74,7 @@ class Model:
     test_score: Metrics | None = None
     test_images: int = 0
     labels_unused: int = 0
-    _encoder: tuple[object, "featcache.ImageEncoder"] | None = None
+    _encoder: tuple[object, "internal.ImageEncoder"] | None = None
 
     @property
     def classes(self) -> list[str]:
@@ -116,12 +117,12 @@ class Model:
         )
         inputs: list[Any] = [images] if is_one_array else limits.listed(images)
         copies = [str(place) for place in limits.listed(model)]
-        with featcache.exact_float32():
+        with internal.exact_float32():
             if len(inputs) == 1 and _is_hdf5(inputs[0]):
                 with Cache(inputs[0]) as cache:
                     predictions = self._predict_cache(cache, copies)
             else:
-                queries = featcache.QueryImages(inputs, root, columns)
+                queries = internal.QueryImages(inputs, root, columns)
                 predictions = self._predict_images(queries, self._loaded(copies, device, precision))
         for path, reason in predictions.skipped[:20]:
             log.warning(f"No prediction for {path}: {reason}")
@@ -141,7 +142,7 @@ class Model:
             raise FeatcacheError(f"The model needs views of every image, which {cache.path} lacks.")
         if needs.text_tower and not self.adapter.text_tower:
             copy = copies[0] if copies else None
-            self.adapter.text_tower = featcache.load_text_tower(
+            self.adapter.text_tower = internal.load_text_tower(
                 encoders[0], self._name, copy, self.device
             )
 
@@ -150,7 +151,7 @@ class Model:
 
     def save(self, output: AnyPath) -> None:
         """Write one HDF5 file that `load` and `predict` read. It replaces only an earlier model."""
-        featcache.check_outputs({"model": output}, [])
+        internal.check_outputs({"model": output}, [])
         write_model(
             Path(output),
             Saved(self.adapter, self.description, self.familiarity, self.own_scores, self.trace),
@@ -170,7 +171,7 @@ class Model:
         return f"Model({self._title()})"
 
     def _repr_html_(self) -> str:
-        return featcache.html_summary(self._title(), self.to_frame())
+        return internal.html_summary(self._title(), self.to_frame())
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_encoder": None}
@@ -184,10 +185,10 @@ class Model:
 
     def _loaded(
         self, copies: list[str], device: str | None, precision: str | None
-    ) -> "featcache.ImageEncoder":
+    ) -> "internal.ImageEncoder":
         how = device, precision
         if self._encoder is None or self._encoder[0] != how:
-            encoder = featcache.ImageEncoder.shared(
+            encoder = internal.ImageEncoder.shared(
                 self.description.encoders, self._name, copies, *how
             )
             self._encoder = how, encoder
@@ -196,12 +197,12 @@ class Model:
     def _predict_cache(self, cache: Cache, copies: list[str]) -> Predictions:
         paths = list(cache.images.path)
         scores, unfamiliar = self.score_rows(cache, np.arange(len(paths)), copies)
-        order = sorted(range(len(paths)), key=lambda row: featcache.natural_order(paths[row]))
-        inputs = sorted([*paths, *dict(cache.skipped)], key=featcache.natural_order)
+        order = sorted(range(len(paths)), key=lambda row: internal.natural_order(paths[row]))
+        inputs = sorted([*paths, *dict(cache.skipped)], key=internal.natural_order)
         return self._predictions(inputs, cache.skipped, order, scores, unfamiliar)
 
     def _predict_images(
-        self, queries: "featcache.QueryImages", encoder: "featcache.ImageEncoder"
+        self, queries: "internal.QueryImages", encoder: "internal.ImageEncoder"
     ) -> Predictions:
         needs, view_info = self.adapter.needs, self.description.views
         views = view_info.per_test_image if needs.query_views else 0

@@ -9,7 +9,6 @@ import torch
 from pydantic import JsonValue, ValidationError
 from torch import Tensor
 
-import featcache
 from adapters.fitted.decisions import OwnScores, Threshold
 from adapters.fitted.familiarity import Familiarity
 from adapters.methods.base import Adapter
@@ -22,7 +21,8 @@ from adapters.methods.registry import (
     name_of,
 )
 from adapters.unlabelled.by_text import RestByText
-from featcache import FeatcacheError, first_fault, records
+from featcache import FeatcacheError, internal
+from featcache.internal import first_fault, records
 
 
 class TensorEntry(records.Record):
@@ -65,7 +65,7 @@ class Saved(NamedTuple):
     description: Description
     familiarity: Familiarity | None = None
     own_scores: OwnScores | None = None
-    trace: featcache.Trace | None = None
+    trace: internal.Trace | None = None
 
 
 def write_model(path: Path, saved: Saved) -> None:
@@ -108,12 +108,12 @@ def write_model(path: Path, saved: Saved) -> None:
             f"Cannot save {method}, as only tensors and JSON are stored: {first_fault(error)}."
         ) from None
     stored = {f"state/{at}": _as_rows(tensor) for at, (*_, tensor) in enumerate(tensors)}
-    featcache.write_container(path, "model", header, stored)
+    internal.write_container(path, "model", header, stored)
 
 
 def read_model(path: Path, device: torch.device, method: MethodArgument | None = None) -> Saved:
     """A file names only built-in methods. A user's class is imported only if `method` names it."""
-    with featcache.Container(path, "model") as file:
+    with internal.Container(path, "model") as file:
         header = file.read_header(ModelHeader)
         if method is None and header.method not in BUILT_IN:
             raise FeatcacheError(
@@ -141,7 +141,7 @@ def read_model(path: Path, device: torch.device, method: MethodArgument | None =
         adapter.restore(states["text"], version=1)
     familiarity = Familiarity.restore(states["familiarity"]) if states["familiarity"] else None
     own_scores = _arrays(OwnScores, states["held out"], path)
-    trace = _arrays(featcache.Trace, states["trace"], path)
+    trace = _arrays(internal.Trace, states["trace"], path)
     return Saved(adapter, header.description, familiarity, own_scores, trace)
 
 

@@ -13,7 +13,8 @@ from adapters.fitted.model_file import read_model
 from adapters.fitted.predictions import Predictions
 from adapters.methods.registry import MethodArgument, name_of
 from adapters.unlabelled.by_text import RestByText
-from featcache import AnyPath, limits
+from featcache import internal
+from featcache.internal import AnyPath, limits
 
 if TYPE_CHECKING:
     from adapters.fitted.model import Images
@@ -60,7 +61,7 @@ def predict(
     """
     given = [fitted, *([] if isinstance(images, np.ndarray) else limits.listed(images))]
     files = [path for path in given if isinstance(path, str | os.PathLike)]
-    featcache.check_outputs({"predictions": output}, files)
+    internal.check_outputs({"predictions": output}, files)
     loaded = fitted if isinstance(fitted, Model) else load(fitted, method=method, device=device)
     predictions = loaded.predict(
         images,

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import featcache
-from featcache import Skipped
+from featcache import internal
+from featcache.internal import Skipped
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,18 +64,18 @@ class Predictions:
 
     def save(self, output: str | os.PathLike[str]) -> None:
         """Write predictions.csv. It replaces only an earlier table of predictions."""
-        featcache.check_outputs({"predictions": output}, [])
-        with featcache.atomic_file(Path(output)) as file:
-            file.write(featcache.csv_text([self._columns()]).encode(errors="backslashreplace"))
+        internal.check_outputs({"predictions": output}, [])
+        with internal.atomic_file(Path(output)) as file:
+            file.write(internal.csv_text([self._columns()]).encode(errors="backslashreplace"))
             for *cells, unfamiliar, error in self._rows():
                 row = [*cells, {True: "true", False: "false"}.get(unfamiliar), error]
-                file.write(featcache.csv_text([row]).encode(errors="backslashreplace"))
+                file.write(internal.csv_text([row]).encode(errors="backslashreplace"))
 
     def __repr__(self) -> str:
         return f"Predictions({self._title()})"
 
     def _repr_html_(self) -> str:
-        return featcache.html_summary(self._title(), self.to_frame())
+        return internal.html_summary(self._title(), self.to_frame())
 
     def _title(self) -> str:
         parts = [f"{len(self.paths):,} images"]

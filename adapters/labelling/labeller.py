@@ -15,7 +15,8 @@ from adapters.fitted.model import Model
 from adapters.labelling.estimate import Accuracy, accuracy_on
 from adapters.labelling.ledger import Ledger
 from adapters.unlabelled.suggestions import Adviser
-from featcache import AnyPath, Cache, FeatcacheError, limits
+from featcache import Cache, FeatcacheError, internal
+from featcache.internal import AnyPath, limits
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,7 +59,7 @@ class Labeller:
         self.cache, self._root = Cache(cache), root
         self._ledger = Ledger(self.cache, list(map(Path, limits.listed(labels))), columns)
         self._lock, self._fitting = threading.RLock(), threading.Lock()
-        self._pictures: featcache.Pictures | None = None
+        self._pictures: internal.Pictures | None = None
         self._fitted: tuple[object, Dataset, Model] | None = None
         dataset = self._ledger.dataset()
         self._units = dataset.images.units()
@@ -155,7 +156,7 @@ class Labeller:
     def save(self) -> tuple[Path, Path]:
         """Write the model, and its predictions for the whole cache, beside the labels."""
         paths = self.file.with_suffix(".model.h5"), self.file.with_suffix(".predictions.csv")
-        featcache.check_outputs({"model": paths[0], "predictions": paths[1]}, [self.cache])
+        internal.check_outputs({"model": paths[0], "predictions": paths[1]}, [self.cache])
         model = self.model()
         model.save(paths[0])
         model.predict(self.cache).save(paths[1])
@@ -167,9 +168,9 @@ class Labeller:
             raise FeatcacheError(f"{self.cache.path} has no row {row}.")
         return self.pictures().open(row, longest_side)
 
-    def pictures(self) -> "featcache.Pictures":
+    def pictures(self) -> "internal.Pictures":
         """Raises if the images cannot be found."""
-        self._pictures = self._pictures or featcache.Pictures(self.cache, self._root)
+        self._pictures = self._pictures or internal.Pictures(self.cache, self._root)
         return self._pictures
 
     def to_frame(self) -> "pd.DataFrame":
@@ -179,7 +180,7 @@ class Labeller:
         return pd.DataFrame(self.counts().items(), columns=["label", "labels"])
 
     def _repr_html_(self) -> str:
-        return featcache.html_summary(f"{self.file}: {self.left():,} images left", self.to_frame())
+        return internal.html_summary(f"{self.file}: {self.left():,} images left", self.to_frame())
 
     def _current_labels(self) -> np.ndarray:
         self._ledger.refresh()

@@ -12,7 +12,8 @@ from filelock import FileLock
 import featcache
 from adapters.episodes.dataset import Dataset
 from adapters.unlabelled.label_file import CANNOT_TELL, Answer, LabelFile, set_aside_in
-from featcache import Cache, FeatcacheError, limits, name_some
+from featcache import Cache, FeatcacheError, internal
+from featcache.internal import limits, name_some
 
 NO_LABEL = -1
 
@@ -40,7 +41,7 @@ class Ledger:
             raise FeatcacheError("Name a .csv file to keep the labels in, as the last of `labels`.")
         self._cache, self._columns = cache, columns
         self._earlier, self.file = tables[:-1], tables[-1]
-        featcache.require_folder(self.file.resolve().parent)
+        internal.require_folder(self.file.resolve().parent)
         self._file_lock = FileLock(self.file.resolve().with_name(f".{self.file.name}.lock"))
         self._picture = np.unique(cache.images.picture, return_inverse=True)[1]
         self._offered = np.zeros(len(cache.images), bool)
@@ -67,7 +68,7 @@ class Ledger:
                 raise FeatcacheError(f"Row {row} is not a training image of {self._cache.path}.")
 
     def refresh(self) -> None:
-        if self._stamp != featcache.stamp_of(self.file):
+        if self._stamp != internal.stamp_of(self.file):
             self._read()
 
     def record(self, labels: Mapping[int, str | None], seen: Mapping[int, str]) -> int:
@@ -112,9 +113,9 @@ class Ledger:
         limits.refuse_past(
             limits.MAX_NAME_CHARACTERS, len(name), "characters in one name", self.file
         )
-        if same := featcache.same_but_for_case(name, self.classes):
+        if same := internal.same_but_for_case(name, self.classes):
             return same
-        if meant := featcache.likely_slip_for(name, self.classes):
+        if meant := internal.likely_slip_for(name, self.classes):
             raise FeatcacheError(f"There is no class {name!r}. Did you mean {meant!r}?")
         return name
 
@@ -128,7 +129,7 @@ class Ledger:
         self._stamp: object = "unknown, should the write fail"
         by_path = {paths[row]: answer for row, answer in answers.items()}
         self._cache_paths = self._table.save(by_path, self._cache_paths)
-        self._stamp = featcache.stamp_of(self.file)
+        self._stamp = internal.stamp_of(self.file)
         for row, label in labels.items():
             if label and label not in self.classes:
                 self.classes.append(label)
@@ -136,7 +137,7 @@ class Ledger:
             self.set_aside[row] = answers[row] == ("", CANNOT_TELL)
 
     def _read(self) -> None:
-        stamp, table, dataset = featcache.stamp_of(self.file), LabelFile(self.file), self.dataset()
+        stamp, table, dataset = internal.stamp_of(self.file), LabelFile(self.file), self.dataset()
         self.classes += [label for label in dataset.labels if label not in self.classes]
         numbers = np.array([*map(self.classes.index, dataset.labels), NO_LABEL])
         # Whichever copy of a picture has the label, none of them is offered again.
@@ -144,5 +145,5 @@ class Ledger:
         np.maximum.at(of_picture, self._picture, numbers[dataset.images.label])
         self.labels = of_picture[self._picture]
         self.set_aside = set_aside_in(self._cache, [*self._earlier, self.file])
-        self._cache_paths = featcache.paths_in(self._cache, table.paths)
+        self._cache_paths = internal.paths_in(self._cache, table.paths)
         self._stamp, self._table = stamp, table

@@ -11,7 +11,8 @@ from waitress.server import BaseWSGIServer, create_server
 from werkzeug.wrappers import Response
 
 from adapters.labelling.labeller import Item, Labeller
-from featcache import FeatcacheError, first_fault, limits
+from featcache import FeatcacheError
+from featcache.internal import first_fault, limits
 
 LOOPBACK = "127.0.0.1"
 # With any port, since an SSH tunnel may give it another.

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from adapters.episodes.features import Features
 from adapters.episodes.task import Needs, Task
-from featcache import FeatcacheError, name_some
+from featcache import FeatcacheError
+from featcache.internal import name_some
 
 if TYPE_CHECKING:
-    from featcache import TextTower
+    from featcache.internal import TextTower
 
 # Stored name to attribute. Every method saves these, and a file may lack any of them.
 SAVED_BY_ALL = {"temperature_": "temperature_", "notes_": "notes_", "class_bias_": "class_bias_"}

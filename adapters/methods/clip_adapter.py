@@ -15,7 +15,7 @@ from adapters.methods.base import Adapter, Saves
 from adapters.methods.optimisers import CoOpSgd
 from adapters.methods.search import best_of
 from adapters.methods.training import Batch, Schedule, random_weights, train
-from featcache import EMBEDDING
+from featcache.internal import EMBEDDING
 
 RATIO_GRID = (0.2, 0.4, 0.6, 0.8)
 

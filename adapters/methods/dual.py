@@ -30,7 +30,7 @@ from adapters.methods.key_cache import (
 from adapters.methods.optimisers import AdamW
 from adapters.methods.search import steps_up_to, validation_score
 from adapters.methods.training import Batch, Schedule, batches_of_many, descend
-from featcache import EMBEDDING, one_thread_if
+from featcache.internal import EMBEDDING, one_thread_if
 
 NEGATIVE_SCALE = 15.0
 NEGATIVE_RATE_FACTOR = 5

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize, relu
 
 from adapters.episodes.task import rows_of
 from adapters.methods.dual_network import TEXT_SHARES
-from featcache import dot_products
+from featcache.internal import dot_products
 
 CONSISTENCY_WEIGHT = 8.0
 RANKED_NEIGHBOURS = 3

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 
 from adapters.episodes.task import Prompts, Task, class_means, rows_of
 from adapters.methods.training import learnt
-from featcache import dot_products
+from featcache.internal import dot_products
 
 TEXT_SHARES = (0.45, 0.55)  # templates, descriptions
 FEW_CLASSES = 64

@@ -20,7 +20,7 @@ from adapters.methods.ldc_network import Heads, LdcNetwork, starting_weights
 from adapters.methods.optimisers import AdamW, HalfAdamW
 from adapters.methods.search import best_of
 from adapters.methods.training import Batch, Schedule, train
-from featcache import EMBEDDING, block_number, limits, progress
+from featcache.internal import EMBEDDING, block_number, limits, progress
 
 BLEND_GRID = [step / 50 for step in range(51)]
 CROP_AREA, MOST_CROPS = (0.8, 1.0), 10

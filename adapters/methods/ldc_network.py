@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, batch_norm, layer_norm, relu
 
 from adapters.methods.training import random_weights
-from featcache import dot_products
+from featcache.internal import dot_products
 
 LEVEL_SHARES = (0.1, 0.2, 0.3, 0.4)
 VIT_HIDDEN = 2048

@@ -17,7 +17,7 @@ from adapters.episodes.features import Features
 from adapters.episodes.task import Needs, Task, Validation
 from adapters.methods.base import Adapter, Saves
 from adapters.methods.search import validation_score
-from featcache import EMBEDDING
+from featcache.internal import EMBEDDING
 
 COARSE_EXPONENTS = (6, 4, 2, 0, -2, -4, -6)
 HALVINGS = 8

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from featcache import dot_products
+from featcache.internal import dot_products
 
 EPSILON = 1e-12
 

@@ -15,7 +15,7 @@ from adapters.episodes.task import Needs, Task, Validation, balanced_weights
 from adapters.methods.base import Adapter, Saves
 from adapters.methods.key_cache import support_keys
 from adapters.methods.search import best_of
-from featcache import limits
+from featcache.internal import limits
 
 # (beta, lambda) by shots, as the authors carry them over from ImageNet.
 CARRIED_OVER = {1: (3.0, 0.05), 2: (2.6, 0.05), 4: (1.5, 0.05), 8: (1.66, 0.07), 16: (1.7, 0.1)}

@@ -16,7 +16,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from adapters.methods.base import Adapter
 from adapters.methods.listing import BUILT_IN
-from featcache import FeatcacheError, first_fault, limits, name_some
+from featcache import FeatcacheError
+from featcache.internal import first_fault, limits, name_some
 
 MethodArgument = str | Adapter | type[Adapter]
 Settings = Mapping[str, Mapping[str, Any]]

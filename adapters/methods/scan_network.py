@@ -13,7 +13,7 @@ from torch.nn.functional import layer_norm, normalize, relu
 from adapters.episodes.task import Task, class_means
 from adapters.methods.dual_network import Frozen, Keys, Residuals, SharedKeys, ShiftedKeys
 from adapters.methods.training import learnt, random_weights
-from featcache import dot_products
+from featcache.internal import dot_products
 
 # Of the attention's one head, and of the style bank's hidden layer. The paper gives neither.
 HIDDEN_WIDTH = 16

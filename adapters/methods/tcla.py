@@ -23,7 +23,7 @@ from adapters.methods.prototypes import ClassMembers, separability
 from adapters.methods.search import validation_score
 from adapters.methods.text_alignment import aligned_text, visual_prototypes
 from adapters.methods.threads import is_small
-from featcache import EMBEDDING, one_thread_if
+from featcache.internal import EMBEDDING, one_thread_if
 
 CONSERVATIVE_MODALITIES = ("ct", "mri")
 MOST_FOLDS = 16

@@ -13,7 +13,7 @@ from adapters.episodes.features import Features
 from adapters.episodes.task import Task, rows_of
 from adapters.methods.optimisers import Optimiser
 from adapters.methods.search import validation_score
-from featcache import stop_if_abandoned
+from featcache.internal import stop_if_abandoned
 
 WARM_UP_RATE = 1e-5
 CHECKPOINTS = 50

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from adapters.report.style import COLOURS, panels, side_legend, wrapped
 from adapters.study.evidence import MethodEvidence
 from adapters.study.sweep import Sample
-from featcache import EMBEDDING, Cache, block_number
+from featcache import Cache
+from featcache.internal import EMBEDDING, block_number
 
 POINTS = 400
 MOST_LAYERS = 4

@@ -17,7 +17,7 @@ from adapters.study.log import StudyLog
 from adapters.study.results import Metric, Results
 from adapters.study.sweep import Sample
 from adapters.study.tables import ScoreTable, dataset_tables, difference_tables, score_tables
-from featcache import atomic_file, write_text
+from featcache.internal import atomic_file, write_text
 
 ROUTES_SHOWN = 12
 DOTS_PER_INCH = 144

@@ -7,7 +7,7 @@ import numpy as np
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Episode
 from adapters.methods.base import Adapter
-from featcache import name_some
+from featcache.internal import name_some
 
 
 class Suspect(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Episode
-from featcache import records
+from featcache.internal import records
 
 # What must be equal in two descriptions of a cache, and its name in a message.
 COMPARED = {

@@ -11,7 +11,7 @@ from adapters.scores.metrics import Answers
 from adapters.scores.needs import Suspect, suspects_of
 from adapters.study.jobs import Fitted
 from adapters.study.target import Target
-from featcache import records
+from featcache.internal import records
 
 IMAGES_NAMED = 12
 EXPLAINED_IMAGES = 1024

@@ -11,12 +11,12 @@ from typing import Any
 from filelock import FileLock
 from pydantic import TypeAdapter
 
-import featcache
 from adapters.study.conditions import digest
 from adapters.study.log import DrawKey, RunKey, StudyLog, key_of
 from adapters.study.results import Cell, Estimate, Results, Run
 from adapters.study.tables import dataset_tables, difference_tables, score_tables
-from featcache import FeatcacheError, csv_text, write_text
+from featcache import FeatcacheError, internal
+from featcache.internal import csv_text, write_text
 
 RECORDS = ("experiment.json", "draws.jsonl", "runs.jsonl", "results.csv")
 DERIVED = ("summary.csv", "differences.csv", "tables.md", "tables.tex", "report.html")
@@ -30,7 +30,7 @@ class StudyFolder:
 
     def __init__(self, path: Path, inputs: Sequence[Path], overwrite: bool) -> None:
         self.path, self._overwrite = path, overwrite
-        featcache.require_folder(path)
+        internal.require_folder(path)
         self._lock = FileLock(path / ".featcache.lock")
         files = [file for name in (*RECORDS, *DERIVED) if (file := path / name).exists()]
         if clash := [
@@ -134,7 +134,7 @@ def read_study(folder: Path) -> StudyLog:
 
 
 def _read_study(folder: Path) -> StudyLog:
-    rows = featcache.csv_records(folder / "results.csv")
+    rows = internal.csv_records(folder / "results.csv")
     stated = [{n: cell for n, cell in row.items() if cell or n not in OPTIONAL} for row in rows]
     runs = TypeAdapter(list[Run]).validate_python(stated)
     experiment = json.loads((folder / "experiment.json").read_text(encoding="utf-8"))

@@ -17,7 +17,7 @@ from adapters.methods.base import Adapter, fits_singly
 from adapters.methods.registry import Choice
 from adapters.methods.threads import is_small
 from adapters.unlabelled.by_text import fit_any_counts
-from featcache import side_by_side
+from featcache.internal import side_by_side
 
 
 @dataclass(frozen=True)

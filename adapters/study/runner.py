@@ -17,7 +17,8 @@ from adapters.scores.logits import checked_scorer
 from adapters.scores.metrics import Answers, Metrics, measure
 from adapters.study.jobs import Fitted, Job, fit_jobs, is_safe_in_threads
 from adapters.study.target import Target
-from featcache import FeatcacheError, reuse_freed_memory, side_by_side
+from featcache import FeatcacheError
+from featcache.internal import reuse_freed_memory, side_by_side
 
 BATCH_BYTES = 768 * 1024**2
 BATCH_SECONDS = 20.0

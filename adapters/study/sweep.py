@@ -23,7 +23,8 @@ from adapters.study.results import Run
 from adapters.study.runner import Scored
 from adapters.study.schedule import draw_episodes, plan_jobs
 from adapters.study.target import Target
-from featcache import FeatcacheError, csv_text
+from featcache import FeatcacheError
+from featcache.internal import csv_text
 
 log = logging.getLogger(__name__)
 

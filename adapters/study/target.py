@@ -7,7 +7,8 @@ import numpy as np
 
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Episode
-from featcache import FeatcacheError, name_some, records, shared_images
+from featcache import FeatcacheError
+from featcache.internal import name_some, records, shared_images
 
 log = logging.getLogger(__name__)
 

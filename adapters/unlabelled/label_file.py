@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 import featcache
-from featcache import FeatcacheError
+from featcache import FeatcacheError, internal
 
 SEPARATORS = ",;\t"
 CANNOT_TELL = "cannot tell"
@@ -29,7 +29,7 @@ class LabelFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        text = featcache.read_text(path) if path.exists() else ""
+        text = internal.read_text(path) if path.exists() else ""
         text = text if text.strip() else "path,label\n"
         self._separator = max(SEPARATORS, key=text.partition("\n")[0].count)
         try:
@@ -80,7 +80,7 @@ class LabelFile:
 
     def _cell(self, row: list[str], name: str) -> str:
         at = self._column(name)
-        return "" if at is None or at >= len(row) else featcache.unguarded(row[at].strip())
+        return "" if at is None or at >= len(row) else internal.unguarded(row[at].strip())
 
     def _fill(self, row: list[str], **cells: str) -> list[str]:
         row += [""] * (len(self._header) - len(row))
@@ -97,12 +97,12 @@ class LabelFile:
         writer.writerows([self._header, *self._rows])
         # Excel reads a file as UTF-8 only while it keeps the mark that Excel gave it.
         has_mark = self.path.exists() and self.path.read_bytes().startswith(b"\xef\xbb\xbf")
-        featcache.write_text(self.path, "\ufeff" * has_mark + text.getvalue())
+        internal.write_text(self.path, "\ufeff" * has_mark + text.getvalue())
 
 
 def _guarded(text: str) -> str:
     """As every table of ours has it, so that no name can run as a formula."""
-    return next(csv.reader([featcache.csv_text([[text, ""]])]))[0]
+    return next(csv.reader([internal.csv_text([[text, ""]])]))[0]
 
 
 def set_aside_in(cache: featcache.Cache, tables: Sequence[Path]) -> np.ndarray:
@@ -111,6 +111,6 @@ def set_aside_in(cache: featcache.Cache, tables: Sequence[Path]) -> np.ndarray:
     for table in tables:
         with suppress(FeatcacheError):  # a table of another kind has no such answer
             file = LabelFile(table)
-            rows = zip(featcache.paths_in(cache, file.paths), file.answers, strict=True)
+            rows = zip(internal.paths_in(cache, file.paths), file.answers, strict=True)
             paths |= {path for path, answer in rows if answer == ("", CANNOT_TELL)}
     return np.array([path in paths for path in cache.images.path], bool)

@@ -12,7 +12,8 @@ from adapters.episodes.partition import POOL_IMAGES
 from adapters.unlabelled.herding import guesses, herd, uncertainty
 from adapters.unlabelled.sketch import Sketch
 from adapters.unlabelled.stand_ins import with_stand_ins
-from featcache import FeatcacheError, progress
+from featcache import FeatcacheError
+from featcache.internal import progress
 
 FEWEST_PICKS_PER_ROUND = 4
 

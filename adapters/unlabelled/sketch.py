@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-import featcache
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.task import balanced_weights
 from adapters.methods.layer_ridge.design import Design
@@ -16,7 +15,8 @@ from adapters.methods.layer_ridge.pilot import RIDGES, STARTING_PRIOR_WEIGHTS
 from adapters.methods.layer_ridge.prior import COSINE_SCALE, prior_text
 from adapters.methods.layer_ridge.scaling import Scaling, depth_bands, layer_lengths
 from adapters.methods.layer_ridge.solvers import cheapest_solver
-from featcache import dot_products
+from featcache import internal
+from featcache.internal import dot_products
 
 WIDTH = 1024
 IMAGES_FOR_SCALING = 2000
@@ -41,7 +41,7 @@ class Sketch:
     @classmethod
     def of(cls, dataset: Dataset, rows: np.ndarray) -> "Sketch":
         size, where = len(rows) * len(dataset.labels), dataset.cache.path
-        featcache.limits.refuse_past(MOST_IMAGES_TIMES_CLASSES, size, "images x classes", where)
+        internal.limits.refuse_past(MOST_IMAGES_TIMES_CLASSES, size, "images x classes", where)
         sample = dataset.features(np.sort(rows[:: math.ceil(len(rows) / IMAGES_FOR_SCALING)]))
         scaling = Scaling.of(sample, torch.ones(len(sample), device=dataset.device))
         lengths = layer_lengths(*depth_bands(sample.taps))
@@ -53,7 +53,7 @@ class Sketch:
         text = vectors.new_zeros(len(rows), len(dataset.labels))
         # In the file's order, since neighbours are read faster.
         on_disk = torch.from_numpy(np.argsort(rows)).to(dataset.device)
-        with featcache.progress("Reading features", len(rows), "images") as advance:
+        with internal.progress("Reading features", len(rows), "images") as advance:
             for block, images in dataset.features(np.sort(rows)).blocks():
                 signed = scaling.rows(images, lengths).mul_(signs.to(dataset.device))
                 vectors[on_disk[block]] = _folded(signed, vectors.shape[1])

@@ -13,7 +13,8 @@ from adapters.episodes.partition import unlabelled_rows
 from adapters.unlabelled.herding import guesses, herd, uncertainty
 from adapters.unlabelled.label_file import set_aside_in
 from adapters.unlabelled.sketch import Sketch
-from featcache import AnyPath, Cache, FeatcacheError, limits
+from featcache import Cache, FeatcacheError, internal
+from featcache.internal import AnyPath, limits
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -95,8 +96,8 @@ def suggest(
 
     limits.require_within(1, MOST_SUGGESTIONS, n=n)
     tables = list(map(Path, limits.listed(labels)))
-    featcache.check_outputs({"suggestions": output}, [cache, *tables])
-    with Cache(cache) as opened, featcache.exact_float32():
+    internal.check_outputs({"suggestions": output}, [cache, *tables])
+    with Cache(cache) as opened, internal.exact_float32():
         dataset = Dataset(opened, torch.device("cpu"), tables, columns=columns, every_class=True)
         images = dataset.images
         set_aside = set_aside_in(opened, tables)
@@ -108,5 +109,5 @@ def suggest(
     names = [*dataset.labels, ""]  # NO_GUESS is the last
     rows = [(images.path[row], "", names[guess]) for row, guess in zip(*found, strict=True)]
     if output:
-        featcache.write_text(Path(output), featcache.csv_text([COLUMNS, *rows]))
+        internal.write_text(Path(output), internal.csv_text([COLUMNS, *rows]))
     return pd.DataFrame(rows, columns=COLUMNS)

@@ -18,7 +18,7 @@ from PIL import Image
 import adapters
 import featcache
 from adapters.labelling.server import Server
-from featcache import FeatcacheError
+from featcache import FeatcacheError, internal
 from tests.support.caches import clusters, read_csv
 from tests.support.pictures import save
 from tests.support.processes import BROWSER
@@ -150,7 +150,7 @@ def test_pictures_follow_the_pixel_rules_and_moved_images_ask_for_a_root(vit, tm
     labeller = adapters.Labeller(cache, tmp_path / "l.csv", root=moved)
     row = list(labeller.cache.images.path).index
     assert labeller.picture(row("0.png")).size == (64, 64)
-    assert featcache.Pictures(labeller.cache, tmp_path).whole(row("0.png")).size == (64, 64)
+    assert internal.Pictures(labeller.cache, tmp_path).whole(row("0.png")).size == (64, 64)
     with pytest.raises(FeatcacheError, match="changed since"):
         labeller.picture(row("1.png"))
 

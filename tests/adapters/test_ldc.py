@@ -16,7 +16,8 @@ from adapters.episodes.partition import Partition
 from adapters.methods import ldc, ldc_network
 from adapters.methods.ldc import Ldc
 from adapters.methods.ldc_network import LdcNetwork, starting_weights
-from featcache import FeatcacheError, TokenMaps
+from featcache import FeatcacheError
+from featcache.internal import TokenMaps
 from tests.support.pictures import COLOURS, save
 
 CPU = torch.device("cpu")

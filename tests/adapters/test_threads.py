@@ -9,7 +9,8 @@ from adapters.episodes import features
 from adapters.methods import training
 from adapters.methods.scan import Scan
 from adapters.methods.tcla import Tcla
-from featcache import lanes, one_thread_if, side_by_side
+from featcache import lanes
+from featcache.internal import one_thread_if, side_by_side
 
 PATIENCE = 60
 

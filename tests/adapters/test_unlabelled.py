@@ -13,7 +13,7 @@ from adapters.episodes.draws import Sampler
 from adapters.episodes.partition import Partition
 from adapters.unlabelled import herding
 from adapters.unlabelled.sketch import Sketch
-from featcache import Cache, FeatcacheError
+from featcache import Cache, FeatcacheError, internal
 from tests.support.caches import clusters, read_csv, write_labels
 from tests.support.pictures import COLOURS
 
@@ -99,7 +99,7 @@ def test_a_table_brings_a_new_class_but_not_a_slip(flat, tmp_path):
     ],
 )
 def test_what_counts_as_a_slip(new, known, is_slip):
-    assert featcache.likely_slip_for(new, [known]) == (known if is_slip else None)
+    assert internal.likely_slip_for(new, [known]) == (known if is_slip else None)
 
 
 def test_the_pool_helps_and_its_labels_are_never_seen(tmp_path):
@@ -198,7 +198,7 @@ def test_an_image_beside_the_splits_joins_training_and_a_gap_keeps_a_group(tmp_p
         groups=["p", "q", "r", "r"],
     )
     (tmp_path / "l.csv").write_text("path,label,split,group\n3,b,,\n")
-    images, _ = featcache.corrected_images(cache, [tmp_path / "l.csv"])
+    images, _ = internal.corrected_images(cache, [tmp_path / "l.csv"])
     assert (images.split[3], images.group[3]) == ("train", "r") and images.leaking()[3]
 
 

@@ -6,10 +6,10 @@ import sys
 import numpy as np
 import pytest
 
+from adapters.commands.console import printable
 from featcache import Columns, FeatcacheError
 from featcache.records import SourceOptions
 from featcache.sources.source import class_names, read_source, wording_notes
-from featcache.terminal.console import printable
 from tests.support.pictures import touch_images
 
 

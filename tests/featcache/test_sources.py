@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from featcache import Columns, FeatcacheError, limits
+from featcache import Columns, FeatcacheError
+from featcache.internal import limits
 from featcache.records import SourceOptions
 from featcache.sources import source as source_module
 from featcache.sources.source import class_names, read_source

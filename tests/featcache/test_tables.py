@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import featcache
-from featcache import Columns, FeatcacheError
+from featcache import Columns, FeatcacheError, internal
 from featcache.sources.source import read_source
 from featcache.textfiles import read_json, read_toml
 from tests.support.pictures import touch_images
@@ -168,17 +168,17 @@ def test_corrections_and_predictions_read_the_same_tables(cache, images, tmp_pat
     (path := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
     named, paths = Columns("scan", "verdict"), ["test/red/testred0.png", "val/red/valred1.png"]
     with featcache.Cache(cache) as opened:
-        corrected = featcache.corrected_images(opened, [path], named).images
+        corrected = internal.corrected_images(opened, [path], named).images
         changed = corrected.label != opened.images.label
     assert sorted(corrected.path[changed]) == paths
-    assert featcache.QueryImages([path], images, named).paths == paths
+    assert internal.QueryImages([path], images, named).paths == paths
 
 
 def test_a_suggestion_that_is_not_filled_in_changes_nothing(cache, tmp_path, messages):
     def unlabelled(header):
         (tmp_path / "t.csv").write_text(f"{header}\ntest/red/testred0.png,,blue,")
         with featcache.Cache(cache) as opened:
-            return (~featcache.corrected_images(opened, [tmp_path / "t.csv"]).images.labelled).sum()
+            return (~internal.corrected_images(opened, [tmp_path / "t.csv"]).images.labelled).sum()
 
     assert unlabelled("path,label,guess,status") == 0 and "not reading" not in messages.text
     assert unlabelled("path,label,note,status") == 1

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import featcache
-from featcache import Cache
+from featcache import Cache, internal
 from featcache.extraction import encoding, extract
 from featcache.extraction.unchanged import names_the_same
 from tests.support.caches import assert_same_rows, contents
@@ -52,11 +52,11 @@ def earlier(own_images, vit, tmp_path, monkeypatch):
 def test_with_nothing_new_no_encoder_is_loaded_and_nothing_written(
     earlier, own_images, monkeypatch
 ):
-    stamp = featcache.stamp_of(earlier.output)
+    stamp = internal.stamp_of(earlier.output)
     monkeypatch.setattr(encoding, "Encoders", None)
     again = featcache.extract(own_images, earlier.output, precision="auto")
     assert (again.encoded, again.census, again.size) == (0, earlier.census, earlier.size)
-    assert featcache.stamp_of(earlier.output) == stamp
+    assert internal.stamp_of(earlier.output) == stamp
 
 
 @pytest.mark.parametrize("change", [*CHANGED_FILES, *CHANGED_OPTIONS], ids=str)
@@ -64,9 +64,9 @@ def test_no_change_is_missed(change, earlier, own_images, monkeypatch):
     options = change if isinstance(change, dict) else {}
     if not options:
         CHANGED_FILES[change](own_images / "train/red")
-    stamp, long_way = featcache.stamp_of(earlier.output), shutil.copy(earlier.output, "long.h5")
+    stamp, long_way = internal.stamp_of(earlier.output), shutil.copy(earlier.output, "long.h5")
     featcache.extract(own_images, earlier.output, drop_missing=True, **options)
-    assert featcache.stamp_of(earlier.output) != stamp
+    assert internal.stamp_of(earlier.output) != stamp
     monkeypatch.setattr(extract, "names_the_same", lambda *_: False)
     featcache.extract(own_images, long_way, drop_missing=True, **options)
     assert_same_rows(contents(earlier.output), contents(long_way))

@@ -2,7 +2,8 @@ import csv
 
 import numpy as np
 
-from featcache import Cache, csv_text, from_arrays
+from featcache import Cache, from_arrays
+from featcache.internal import csv_text
 
 
 def contents(path):

@@ -13,7 +13,8 @@ from torch.linalg import vecdot
 from adapters.methods.held_out import REFITS
 from adapters.methods.layer_ridge.design import Design
 from adapters.methods.layer_ridge.matrices import Whitener, gram_strips
-from featcache import FeatcacheError, dot_products, progress
+from featcache import FeatcacheError
+from featcache.internal import dot_products, progress
 
 SAMPLED_ROWS = 4096
 # It stops when a step lowers the loss by less than this share of the targets' sum of squares.

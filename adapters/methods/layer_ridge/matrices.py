@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from featcache import dot_products, progress
+from featcache.internal import dot_products, progress
 
 FLOAT64_UP_TO = 2048
 ROWS_IN_A_STRIP = 384

@@ -27,7 +27,7 @@ from adapters.methods.layer_ridge.solvers import (
     cheapest_solver,
 )
 from adapters.methods.threads import is_small
-from featcache import EMBEDDING, limits, one_thread_if
+from featcache.internal import EMBEDDING, limits, one_thread_if
 
 MOST_ROWS_WITH_VIEWS = 4096
 MOST_LABELS_TIMES_CLASSES = 100_000_000

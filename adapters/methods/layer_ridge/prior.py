@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from adapters.episodes.task import Prompts, Task
-from featcache import dot_products
+from featcache.internal import dot_products
 
 COSINE_SCALE = 10.0
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from featcache import dot_products
+from featcache.internal import dot_products
 
 
 class Readout:

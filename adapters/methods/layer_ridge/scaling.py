@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
-from featcache import EMBEDDING, block_number
+from featcache.internal import EMBEDDING, block_number
 
 # The first to the last quarter of the blocks, then the embedding.
 STARTING_BAND_WEIGHTS = (0.05, 0.28, 0.28, 0.29, 0.10)

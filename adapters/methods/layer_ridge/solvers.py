@@ -22,7 +22,7 @@ from adapters.methods.layer_ridge.matrices import (
     gram_strips,
     with_progress,
 )
-from featcache import dot_products
+from featcache.internal import dot_products
 
 # For choosing a solver: its usual passes, and what reading a number costs, in arithmetic operations.
 USUAL_PASSES, COST_OF_READING = 10, 600

@@ -13,7 +13,7 @@ from torch.nn.functional import normalize
 from featcache import FeatcacheError
 
 if TYPE_CHECKING:
-    from featcache import TextTower
+    from featcache.internal import TextTower
 
 STAND_IN = "x"
 OPENING = "a photo of a"

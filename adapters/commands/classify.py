@@ -8,7 +8,7 @@ from typer import Argument
 
 import adapters
 import featcache
-from commands.shared import (
+from adapters.commands.app import (
     CLASSIFY,
     DRAWS,
     ENCODER,
@@ -35,8 +35,9 @@ from commands.shared import (
     output_option,
     say,
 )
-from commands.values import shares
-from featcache.terminal.console import printable
+from adapters.commands.console import printable
+from adapters.commands.values import shares
+from featcache import internal
 
 
 @command(CLASSIFY, "label scans.h5 --labels labels.csv")
@@ -52,11 +53,11 @@ def label(
     browser: Annotated[bool, option(OUTPUT, "Open the page in a browser.")] = True,
 ) -> None:
     """Label images on a page, while a model learns from you. It serves this computer only."""
+    from adapters.commands.model_summaries import open_in_browser, serving_summary
     from adapters.labelling.server import Server
-    from adapters.terminal import open_in_browser, serving_summary
 
     with featcache.Cache(cache) as opened:
-        featcache.Pictures(opened, root)  # before the features are read, which takes longer
+        internal.Pictures(opened, root)  # before the features are read, which takes longer
     labeller = adapters.Labeller(cache, labels, root=root, columns=columns)
     server = Server(labeller, port)
     print(printable(serving_summary(server.address, server.port, labeller.file)), flush=True)
@@ -112,8 +113,8 @@ def fit(
     device: Device = "auto",
 ) -> None:
     """Fit one method on a cache's labels, and save it for predict."""
+    from adapters.commands.model_summaries import fit_summary
     from adapters.methods.registry import parse_settings
-    from adapters.terminal import fit_summary
 
     result = adapters.fit(
         cache,
@@ -159,7 +160,7 @@ def predict(
     precision: Precision = "auto",
 ) -> None:
     """Label images, or a cache, with a fitted model."""
-    from adapters.terminal import prediction_summary
+    from adapters.commands.model_summaries import prediction_summary
 
     result = adapters.predict(
         fitted,
@@ -202,7 +203,7 @@ def evaluate(
     method: OwnClass = None,
 ) -> None:
     """Score a fitted model on a test split or another cache, with intervals and curves."""
-    from adapters.terminal import evaluation_summary
+    from adapters.commands.model_summaries import evaluation_summary
 
     result = adapters.evaluate(
         fitted,

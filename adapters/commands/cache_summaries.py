@@ -1,25 +1,15 @@
-"""How the commands' results read on a terminal."""
+"""How a cache and a data set read on a terminal."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
 
-from featcache.catalogue.census import Census
-from featcache.records import block_number
-from featcache.sources.manifests import Manifest
+from adapters.commands.console import aligned
+from featcache.internal import Census, Manifest, block_number
 
 CLASSES_SHOWN = 30
-
-
-def aligned(rows: Sequence[Sequence[object]]) -> str:
-    """Plain columns: text to the left, numbers to the right."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    pads = [str.rjust if isinstance(cell, int) else str.ljust for cell in rows[-1]]
-    lines = ("  ".join(p(c, w) for p, c, w in zip(pads, row, widths, strict=True)) for row in cells)
-    return "\n".join(line.rstrip() for line in lines)
 
 
 def class_table(wording: Mapping[str, str], counts: Mapping[str, Mapping[str, int]]) -> str:

@@ -6,9 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument
 
 import adapters
-import featcache
-from adapters.methods.listing import BUILT_IN
-from commands.shared import (
+from adapters.commands.app import (
     COMPARE,
     DRAWS,
     ENCODER,
@@ -31,7 +29,9 @@ from commands.shared import (
     output_option,
     say,
 )
-from commands.values import numbers, share
+from adapters.commands.console import aligned
+from adapters.commands.values import numbers, share
+from adapters.methods.listing import BUILT_IN
 
 COMBINED = "featcache-report"
 COMBINED_HELP = f"the folder itself; for several, {COMBINED}"
@@ -144,13 +144,13 @@ def report(
 def methods(name: Annotated[Text, Argument(help="Show this method's options.")] = None) -> None:
     """List the methods."""
     if name:
+        from adapters.commands.model_summaries import method_details
         from adapters.methods.registry import built_in
-        from adapters.terminal import method_details
 
         say(method_details(built_in(name)))
     else:
         rows = [(name, *listed[1:]) for name, listed in BUILT_IN.items()]
-        say(featcache.aligned([("name", "uses", "what it does"), *rows]))
+        say(aligned([("name", "uses", "what it does"), *rows]))
 
 
 @command(COMPARE, "demo")

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 import featcache
-from commands.shared import (
+from adapters.commands.app import (
     OUTPUT,
     SHARE,
     CachePath,
@@ -18,7 +18,7 @@ from commands.shared import (
     output_option,
     say,
 )
-from commands.values import numbers
+from adapters.commands.values import numbers
 
 
 @command(SHARE, "export scans.h5 -o shared.h5 --key key.csv")

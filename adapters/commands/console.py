@@ -1,17 +1,17 @@
-"""Messages and progress bars. Both go to stderr, which leaves stdout to results."""
+"""Text on a terminal. Messages and progress bars go to stderr, which leaves stdout to results."""
 
 import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
 from rich import progress as bars
 from rich.console import Console
 
-from featcache.reporting import Progress, on_progress
+from featcache import Progress, on_progress
 
 LOG_EVERY_SECONDS = 30
 REDRAW_EVERY_SECONDS = 0.1
@@ -26,6 +26,15 @@ def printable(text: str) -> str:
     harmless = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
     encoding = sys.stdout.encoding or "utf-8"
     return harmless.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def aligned(rows: Sequence[Sequence[object]]) -> str:
+    """Plain columns: text to the left, numbers to the right."""
+    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    pads = [str.rjust if isinstance(cell, int) else str.ljust for cell in rows[-1]]
+    lines = ("  ".join(p(c, w) for p, c, w in zip(pads, row, widths, strict=True)) for row in cells)
+    return "\n".join(line.rstrip() for line in lines)
 
 
 class Terminal(logging.Handler):

@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 import featcache
-from featcache.terminal.console import printable
+from adapters.commands.console import printable
 
 app = typer.Typer(
     help="Extract image features once, then fit and compare few-shot classifiers in seconds.",

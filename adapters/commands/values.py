@@ -42,7 +42,7 @@ def shares(items: list[str] | None, flag: str) -> dict[str, float]:
 
 
 def class_names(typed: str | None) -> list[str] | None:
-    from featcache.textfiles import read_text
+    from featcache.internal import read_text
 
     if typed is None:
         return None

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Argument
 
 import featcache
-from commands.shared import (
+from adapters.commands.app import (
     CACHE,
     ENCODER,
     LANGUAGE_MODEL,
@@ -34,7 +34,7 @@ from commands.shared import (
     output_option,
     say,
 )
-from commands.values import class_names, numbers, pairs
+from adapters.commands.values import class_names, numbers, pairs
 
 
 @command(CACHE, "extract scans/ -o scans.h5", "extract labels.csv --dry-run --preview seen.png")
@@ -110,7 +110,7 @@ def extract(
     ] = None,
 ) -> None:
     """Encode images and prompts into one cache. The same command resumes and updates it."""
-    from featcache.terminal.summaries import extraction_summary
+    from adapters.commands.cache_summaries import extraction_summary
 
     result = featcache.extract(
         source,
@@ -201,7 +201,7 @@ def info(
     as_json: Annotated[bool, option(OUTPUT, "Give everything, as JSON.", "--json")] = False,
 ) -> None:
     """Describe a cache."""
-    from featcache.terminal.summaries import cache_summary
+    from adapters.commands.cache_summaries import cache_summary
 
     described = featcache.info(cache)
     say(json.dumps(described, indent=1) if as_json else in_flags(cache_summary(described)))
@@ -212,7 +212,7 @@ def datasets(
     name: Annotated[Text, Argument(help="Show this set's source and layout.")] = None,
 ) -> None:
     """List the public data sets that extract knows by name."""
-    from featcache.sources.manifests import shipped_manifest
-    from featcache.terminal.summaries import dataset_details, dataset_list
+    from adapters.commands.cache_summaries import dataset_details, dataset_list
+    from featcache.internal import shipped_manifest
 
     say(dataset_details(shipped_manifest(name)) if name else dataset_list(featcache.datasets()))

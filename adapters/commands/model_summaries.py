@@ -1,4 +1,4 @@
-"""How the commands of `adapters` read on a terminal. Only the command line imports this."""
+"""How methods, models and their results read on a terminal."""
 
 import os
 import sys
@@ -8,12 +8,13 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args, get_origin, get_type_hints
 
+from adapters.commands.console import aligned
 from adapters.fitted.model import Model
 from adapters.fitted.predictions import Predictions
 from adapters.methods.base import Adapter
 from adapters.methods.listing import BUILT_IN
 from adapters.methods.registry import name_of
-from featcache import aligned, name_some
+from featcache.internal import name_some
 
 if TYPE_CHECKING:
     from adapters.evaluation.evaluation import Evaluation
