@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from featcache.errors import FeatcacheError
+from featcache.errors import DamagedFileError, FeatcacheError
 from featcache.limits import MAX_IMAGES, MAX_TABLE_BYTES, refuse_past
+from featcache.sources.archives import check_checksums
 from featcache.textfiles import parse_json
 
 JOIN = "|"  # between the labels of a row that has several
@@ -72,8 +73,10 @@ def sheets_of(data: bytes, where: object) -> dict[str, list[list[str]]]:
     sheets, tells_merges = {}, not str(where).lower().endswith(".ods")
     try:
         if zipfile.is_zipfile(io.BytesIO(data)):
-            unpacked = sum(m.file_size for m in zipfile.ZipFile(io.BytesIO(data)).infolist())
+            archive = zipfile.ZipFile(io.BytesIO(data))
+            unpacked = sum(member.file_size for member in archive.infolist())
             refuse_past(MAX_TABLE_BYTES, unpacked, "bytes", where)
+            check_checksums(archive, where)
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
         for about in workbook.sheets_metadata:
             if about.visible != SheetVisibleEnum.Visible:
@@ -116,10 +119,12 @@ def open_parquet(source: Path | bytes, where: object) -> Iterator[Any]:
     readable = pyarrow.BufferReader(source) if isinstance(source, bytes) else source
     try:
         # With a buffer, a row group is read a page at a time and not whole.
-        with ParquetFile(readable, buffer_size=1024**2, pre_buffer=False) as file:
+        with ParquetFile(
+            readable, buffer_size=1024**2, pre_buffer=False, page_checksum_verification=True
+        ) as file:
             yield file
     except (pyarrow.ArrowException, OSError) as error:
-        raise FeatcacheError(f"{where} is not a Parquet file that can be read: {error}") from None
+        raise DamagedFileError(f"{where} is damaged, or is not a Parquet file: {error}") from None
 
 
 def parquet_grid(file: Any, where: object, without: str = "") -> Grid:

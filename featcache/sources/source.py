@@ -46,7 +46,7 @@ def read_source(
     if manifest:
         listing = list_manifest(manifest, name, root or path.parent, options)
     elif opened:
-        if root and not path.samefile(root):
+        if root and path.resolve() != root.resolve():
             raise FeatcacheError(f"{source} holds the images already: leave out `root`.")
         listing = list_collection(opened, options, given_columns)
     else:

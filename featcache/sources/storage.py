@@ -82,7 +82,7 @@ class Folder:
 
     def files(self) -> Iterator[str]:
         """Links are followed, except back into a folder above."""
-        return _walk(self.root, "", above=frozenset(map(_identity, self.root.resolve().parents)))
+        return _walk(self.root, "", above=frozenset(self.root.resolve().parents))
 
 
 @dataclass(frozen=True)
@@ -100,15 +100,12 @@ class Combined:
         return storage.read(own_path)
 
 
-def _identity(folder: Path) -> tuple[int, int]:
-    status = folder.stat()
-    return status.st_dev, status.st_ino
-
-
-def _walk(folder: Path, prefix: str, above: frozenset[tuple[int, int]]) -> Iterator[str]:
+def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
+    # A folder is known by its real path: some network drives give every folder the inode 0.
+    real = folder.resolve()
+    if real in above:
+        return
     try:
-        if (identity := _identity(folder)) in above:
-            return
         children = list(os.scandir(folder))
     except OSError as error:
         raise FeatcacheError(f"Cannot list {folder}: {error.strerror}.") from None
@@ -116,6 +113,6 @@ def _walk(folder: Path, prefix: str, above: frozenset[tuple[int, int]]) -> Itera
         if is_clutter(child.name):
             continue
         if os.path.isdir(child) if child.is_symlink() else child.is_dir():
-            yield from _walk(Path(child), f"{prefix}{child.name}/", above | {identity})
+            yield from _walk(Path(child), f"{prefix}{child.name}/", above | {real})
         else:
             yield prefix + child.name

@@ -4,7 +4,6 @@ import io
 import math
 import re
 import threading
-import zipfile
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from itertools import accumulate
@@ -13,9 +12,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from featcache.errors import FeatcacheError, UnreadableImageError, name_some
+from featcache.errors import DamagedFileError, FeatcacheError, UnreadableImageError, name_some
 from featcache.limits import MAX_IMAGES, MAX_TABLE_BYTES, refuse_past
-from featcache.sources.archives import open_zip
+from featcache.sources.archives import check_checksums, open_zip, refusing_damage
 from featcache.sources.cells import Grid, open_parquet, parquet_grid, text_of
 from featcache.sources.listing import split_in
 from featcache.sources.storage import check_bytes, file_stamp
@@ -34,12 +33,17 @@ class Streams:
         self._open: dict[Hashable, tuple[int, Iterator[bytes]]] = {}
         self._recent: dict[tuple[Hashable, int], bytes] = {}
         self._bytes = 0
+        self._damage: DamagedFileError | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Streams, ()
 
-    def item(self, stream: Hashable, index: int, start: Callable[[], Iterator[bytes]]) -> bytes:
+    def item(
+        self, stream: tuple[Path, object], index: int, start: Callable[[], Iterator[bytes]]
+    ) -> bytes:
         with self._lock:
+            if self._damage:
+                raise self._damage
             if (stream, index) in self._recent:
                 return self._recent[stream, index]
             position, items = self._open.pop(stream, (math.inf, iter(())))
@@ -47,9 +51,11 @@ class Streams:
                 position, items = 0, start()
             try:
                 for at in range(int(position), index + 1):
-                    self._remember((stream, at), next(items))
-            except Exception as error:  # each decompressor has errors of its own
-                raise UnreadableImageError(f"unreadable: {str(error) or 'cut short'}") from None
+                    with refusing_damage(stream[0], f"image {at} of part {stream[1]}"):
+                        self._remember((stream, at), next(items))
+            except DamagedFileError as error:
+                self._damage = error  # so that later requests do not unpack it all again
+                raise
             self._open[stream] = index + 1, items
             if len(self._open) > OPEN_STREAMS:
                 del self._open[next(iter(self._open))]
@@ -152,7 +158,7 @@ class NpzImages:
         with open_zip(root) as archive:
             self._names = [name.removesuffix(".npy") for name in archive.namelist()]
             for name in filter(_labels_for, self._names):
-                with archive.open(f"{name}.npy") as file:
+                with refusing_damage(root, name), archive.open(f"{name}.npy") as file:
                     shape, dtype = self._header(file, name)
                 self._shapes[name] = shape
                 self._image_bytes[name] = math.prod(shape[1:]) * dtype.itemsize
@@ -163,6 +169,9 @@ class NpzImages:
                 f"{self.root} has no array such as 'images', 'train_images' or 'x_train'. It has "
                 f"{name_some(self._names)}."
             )
+        # An array has one checksum, at its end. So it is checked here, once, before any image is used.
+        with open_zip(self.root) as archive:
+            check_checksums(archive, self.root)
         records: list[dict[str, str]] = []
         for name, shape in self._shapes.items():
             refuse_past(MAX_IMAGES, len(records) + shape[0], "images", self.root)
@@ -194,7 +203,7 @@ class NpzImages:
                 else np.lib.format.read_array_header_2_0
             )
             shape, by_columns, dtype = read(file)
-        except (ValueError, zipfile.BadZipFile) as error:
+        except ValueError as error:
             raise FeatcacheError(f"{self.root}: {name} is no array: {error}.") from None
         is_cube = len(shape) == 4 and shape[1] == shape[2] == shape[3] > 4
         if len(shape) not in (3, 4) or is_cube or dtype.kind not in "buif":
@@ -222,7 +231,7 @@ class NpzImages:
             refuse_past(MAX_TABLE_BYTES, archive.getinfo(file.name).file_size, "bytes", self.root)
             try:
                 labels = np.lib.format.read_array(file, allow_pickle=False)
-            except (ValueError, MemoryError, zipfile.BadZipFile) as error:
+            except (ValueError, MemoryError) as error:
                 raise FeatcacheError(f"{self.root}: cannot read {name}: {error}.") from None
         if labels.shape[:1] != (count,):
             raise FeatcacheError(

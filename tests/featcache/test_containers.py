@@ -177,3 +177,79 @@ def test_what_cannot_be_read_in_place_or_is_damaged_says_so(images, tmp_path):
     }.items():
         with pytest.raises(FeatcacheError, match=says):
             read_source(tmp_path / name)
+
+
+def noise(count):
+    """Few enough levels to be compressed, so that damage spreads."""
+    return np.random.default_rng(0).integers(0, 16, (count, 32, 32, 3), np.uint8) * 16
+
+
+def png_of(values):
+    Image.fromarray(values).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def write_npz(path):
+    np.savez_compressed(path, images=noise(40), labels=np.arange(40) % 2)
+
+
+def write_plain_npz(path):
+    np.savez(path, images=noise(40), labels=np.arange(40) % 2)
+
+
+def write_zip(path):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for at, values in enumerate(noise(40)):
+            archive.writestr(f"{at % 2}/{at}.png", png_of(values))
+
+
+def write_parquet(path):
+    table = pa.table({"image": list(map(png_of, noise(40))), "label": np.arange(40) % 2})
+    pq.write_table(table, path, write_page_checksum=True, row_group_size=10)
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "workers"),
+    [
+        ("a.npz", write_npz, None),
+        ("a.npz", write_plain_npz, 1),
+        ("a.zip", write_zip, None),
+        ("a.parquet", write_parquet, 1),
+    ],
+)
+def test_a_damaged_container_is_refused(name, write, workers, vit, tmp_path):
+    write(path := tmp_path / name)
+    data = bytearray(path.read_bytes())
+    data[len(data) // 8] ^= 0x55
+    path.write_bytes(data)
+    with pytest.raises(FeatcacheError, match="is damaged"):
+        featcache.extract(path, tmp_path / "out/c.h5", model=vit, workers=workers)
+    assert not (tmp_path / "out/c.h5").exists()
+    if (
+        name == "a.npz"
+    ):  # the others have a checksum for each image or page, and may leave sound parts
+        assert not list((tmp_path / "out").iterdir())
+        with pytest.raises(FeatcacheError, match="is damaged"):
+            featcache.extract(tmp_path, dry_run=True, model=vit)
+
+
+def test_an_archive_in_which_one_file_would_hide_another_is_refused(tmp_path):
+    first, second = (write_tar(tmp_path / f"{n}.tar", {"1.png": n.encode()}) for n in "ab")
+    (tmp_path / "cat.tar").write_bytes(first.read_bytes() + second.read_bytes())
+    with pytest.raises(FeatcacheError, match="goes on after its end"):
+        read_source(tmp_path / "cat.tar")
+    write_tar(tmp_path / "twice.tar", {"1.png": b"a", "./1.png": b"b"})
+    with zipfile.ZipFile(tmp_path / "twice.zip", "w") as archive:
+        archive.writestr("a/1.png", "a")
+        archive.writestr("a\\1.png", "b")
+    for name in ("twice.tar", "twice.zip"):
+        with pytest.raises(FeatcacheError, match="several files under one name"):
+            read_source(tmp_path / name)
+
+
+def test_a_zip_of_a_method_that_is_not_read_names_it(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a/1.png", "a")
+        archive.getinfo("a/1.png").compress_type = 9
+    with pytest.raises(FeatcacheError, match=r"Deflate64.*Unpack"):
+        read_source(tmp_path / "a.zip")

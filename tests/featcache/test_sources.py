@@ -127,6 +127,20 @@ def test_links_are_followed_without_loops(tmp_path):
     assert labelled(tmp_path / "set", []) == {"a/2.png": ("a", ""), "b/1.png": ("b", "")}
 
 
+def test_a_drive_that_gives_every_folder_the_inode_zero_is_listed(tmp_path, monkeypatch):
+    touch_images(tmp_path, ["set/a/1.png", "set/b/2.png", "other/3.png"])
+    real_stat = os.stat
+
+    def stat(*args, **options):
+        mode, _, *others = real_stat(*args, **options)
+        return os.stat_result((mode, 0, *others))
+
+    monkeypatch.setattr(os, "stat", stat)
+    assert labelled(tmp_path / "set", []) == {"a/1.png": ("a", ""), "b/2.png": ("b", "")}
+    with pytest.raises(FeatcacheError, match="leave out `root`"):
+        read(tmp_path / "set", tmp_path / "other")
+
+
 @pytest.mark.parametrize(
     "text",
     [
