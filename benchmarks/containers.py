@@ -15,7 +15,7 @@ from pyarrow import parquet
 from benchmarks.measures import ROUNDS, Bench
 from featcache.pixels.reader import Reader, Request
 from featcache.rules import CLEAN, PixelRules, Preprocessing, ViewRecipe
-from featcache.sources.files import find_images
+from featcache.sources.layouts.files import find_images
 from featcache.sources.source import read_source
 
 IMAGES, SIDE = 1000, 224

@@ -21,8 +21,8 @@ from featcache.extraction import encoding
 from featcache.extraction.stream import Rows, Timing, encode_readings
 from featcache.pixels.reader import Reader, Reading, Request
 from featcache.rules import CLEAN, PixelRules, ViewRecipe
-from featcache.sources.files import find_images
-from featcache.sources.storage import Folder
+from featcache.sources.layouts.files import find_images
+from featcache.sources.storage.base import Folder
 from featcache.store.parts import PartFolder, PartHeader, PartWriter
 from tests.support.stand_in import StandIn
 from tests.support.towers import save_tiny_model

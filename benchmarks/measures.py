@@ -21,7 +21,7 @@ from PIL import Image
 from benchmarks.made_up_cache import RESNET_50, write_cache
 from featcache.encoder.runner import PRECISIONS
 from featcache.kernels import Linear, has_kernels
-from featcache.sources.files import find_images
+from featcache.sources.layouts.files import find_images
 
 # Rivals take turns, so that a noisy neighbour slows them alike.
 ROUNDS = 3

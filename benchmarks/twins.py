@@ -8,8 +8,8 @@ from PIL import Image
 from benchmarks.measures import Bench
 from featcache.catalogue.twins import FINGERPRINT_BYTES, first_twins
 from featcache.pixels.fingerprint import fingerprint
-from featcache.sources.files import find_images
-from featcache.sources.masks import masks_among
+from featcache.sources.layouts.files import find_images
+from featcache.sources.layouts.masks import masks_among
 
 SAMPLE, MILLION = 300, 1_000_000
 

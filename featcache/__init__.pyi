@@ -11,5 +11,5 @@ from .sharing.export import export as export
 from .sharing.inspection import info as info
 from .sharing.inspection import verify as verify
 from .sharing.merging.merge import merge as merge
-from .sources.manifests import datasets as datasets
+from .sources.datasets.manifests import datasets as datasets
 from .store.cache import Cache as Cache

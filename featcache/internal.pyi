@@ -34,10 +34,10 @@ from .sharing.corrections import same_but_for_case as same_but_for_case
 from .sharing.groups import shared_images as shared_images
 from .sharing.pictures import Pictures as Pictures
 from .sharing.trace import Trace as Trace
-from .sources.listing import natural_order as natural_order
-from .sources.manifests import Manifest as Manifest
-from .sources.manifests import is_public as is_public
-from .sources.manifests import shipped_manifest as shipped_manifest
+from .sources.datasets.manifests import Manifest as Manifest
+from .sources.datasets.manifests import is_public as is_public
+from .sources.datasets.manifests import shipped_manifest as shipped_manifest
+from .sources.names import natural_order as natural_order
 from .store.container import Container as Container
 from .store.container import stamp_of as stamp_of
 from .store.writer import write_container as write_container

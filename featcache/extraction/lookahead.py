@@ -19,10 +19,10 @@ from featcache.pixels.raster import RulesNeededError
 from featcache.pixels.reader import Reader
 from featcache.reporting import progress
 from featcache.rules import PixelRules
-from featcache.sources.archives import Tar, Zip
 from featcache.sources.formats import SIGNATURE_BYTES, format_of, may_hold_bands
 from featcache.sources.listing import Listing, spread
-from featcache.sources.storage import Folder, Storage
+from featcache.sources.storage.archives import Tar, Zip
+from featcache.sources.storage.base import Folder, Storage
 
 log = logging.getLogger(__name__)
 

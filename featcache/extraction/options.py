@@ -8,8 +8,8 @@ from typing import Any
 
 from featcache.records import CacheHeader, Columns, DatasetInfo, SourceOptions, ViewInfo
 from featcache.rules import PixelRules
-from featcache.sources.listing import folded, readable
-from featcache.sources.manifests import Manifest
+from featcache.sources.datasets.manifests import Manifest
+from featcache.sources.names import folded, readable
 from featcache.sources.source import Source, class_names
 from featcache.textfiles import validated
 

@@ -17,7 +17,7 @@ from featcache.pixels.geometry import encoder_input
 from featcache.pixels.raster import RulesNeededError
 from featcache.rules import PixelRules, Preprocessing, ViewRecipe
 from featcache.sources.formats import VOLUME_SUFFIXES, is_dicom
-from featcache.sources.storage import Storage
+from featcache.sources.storage.base import Storage
 
 
 class Request(NamedTuple):

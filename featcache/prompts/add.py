@@ -16,7 +16,7 @@ from featcache.prompts.llm.bootstrap import bootstrap
 from featcache.prompts.llm.questions import DESCRIPTION_QUESTIONS, confusable_pairs
 from featcache.prompts.sets import DEFAULT_PROMPTS, prompt_sets, stored_sets
 from featcache.records import CacheHeader, ClassName
-from featcache.sources.listing import readable
+from featcache.sources.names import readable
 from featcache.sources.source import check_spelling
 from featcache.store.cache import Cache
 from featcache.store.container import stamp_of

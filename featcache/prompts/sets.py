@@ -10,7 +10,7 @@ from featcache.errors import FeatcacheError, name_some
 from featcache.limits import MAX_SENTENCE_CHARACTERS, MAX_SENTENCES, refuse_past
 from featcache.prompts.files import NamedPromptFile, PerClass, PerPair, PromptFile
 from featcache.records import ClassName, PromptInfo, PromptOrigin, PromptSetName
-from featcache.sources.listing import folded
+from featcache.sources.names import folded
 from featcache.store.cache import NO_CONFUSER, Cache
 
 DEFAULT_PROMPTS = NamedPromptFile(

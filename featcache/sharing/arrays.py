@@ -14,7 +14,8 @@ from featcache.errors import FeatcacheError
 from featcache.outputs import check_outputs
 from featcache.records import EMBEDDING, CacheHeader, DatasetInfo, EncoderInfo, Identity
 from featcache.rules import PixelRules, Preprocessing
-from featcache.sources.listing import Entry, Listing, split_named
+from featcache.sources.listing import Entry, Listing
+from featcache.sources.names import split_named
 from featcache.sources.source import check_listing, class_names
 from featcache.store.cache import NO_VIEWS, Cache, cache_arrays
 from featcache.store.writer import new_container

@@ -15,17 +15,11 @@ from featcache.catalogue.table import UNLABELLED, ImageTable
 from featcache.errors import FeatcacheError, name_some
 from featcache.limits import MAX_CLASSES, refuse_past
 from featcache.records import ClassName, Columns
-from featcache.sources.finder import Finder
-from featcache.sources.listing import (
-    Entry,
-    clean_path,
-    folded,
-    is_absolute,
-    natural_order,
-    readable,
-)
+from featcache.sources.layouts.tables import read_label_table
+from featcache.sources.listing import Entry, clean_path, is_absolute
+from featcache.sources.names import folded, natural_order, readable
 from featcache.sources.source import check_splits
-from featcache.sources.tables import read_label_table
+from featcache.sources.tables.finder import Finder
 from featcache.store.cache import Cache
 
 log = logging.getLogger(__name__)

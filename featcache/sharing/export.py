@@ -14,7 +14,7 @@ from featcache.errors import FeatcacheError, name_some
 from featcache.outputs import check_outputs
 from featcache.records import EMBEDDING, CacheHeader, ViewInfo, block_number, layers_of
 from featcache.sharing.groups import coded_groups
-from featcache.sources.manifests import is_public
+from featcache.sources.datasets.manifests import is_public
 from featcache.store.cache import Cache
 from featcache.store.rewrite import rewrite
 from featcache.textfiles import csv_text

@@ -10,7 +10,7 @@ from PIL import Image
 from featcache import home
 from featcache.errors import FeatcacheError, UnreadableImageError
 from featcache.pixels.decode import decode
-from featcache.sources.containers import open_storage
+from featcache.sources.storage.containers import open_storage
 from featcache.store.cache import Cache
 
 IMAGES_TRIED = 8

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from featcache.errors import FeatcacheError, name_some
-from featcache.sources.labels import visible
+from featcache.sources.tables.labels import visible
 
 PATIENT_CODE = "patient-"
 NOBODY = "anonymous"  # in place of a code, for a patient id that is a placeholder

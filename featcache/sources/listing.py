@@ -1,28 +1,16 @@
 """What every kind of source is read into: files with their labels, splits and groups."""
 
 import os
-import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import NamedTuple, TypeVar
 
 from featcache.errors import FeatcacheError
-from featcache.sources.storage import Folder, Storage
+from featcache.sources.names import natural_order
+from featcache.sources.storage.base import Folder, Storage
 
 Item = TypeVar("Item")
-
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-OTHER_SPLIT_WORDS = {
-    **dict.fromkeys(("trn", "trainval"), "train"),
-    **dict.fromkeys(("eval", "evaluation"), "val"),
-    **dict.fromkeys(("tst", "holdout"), "test"),
-}
 
 
 class Entry(NamedTuple):
@@ -68,44 +56,10 @@ class Listing:
         return ordered + sorted(used - set(ordered), key=natural_order)
 
 
-def natural_order(text: str) -> tuple[list[int | str], str]:
-    pieces = re.split(r"([0-9]{1,18})", text.casefold())
-    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], text
-
-
-def split_named(name: str) -> str | None:
-    """`train`, `val` or `test` for the ways people write them, such as `Training_Set`."""
-    return SPLIT_NAMES.get(re.sub(r"[ _-]?(set|data|images)$", "", name.strip().casefold()))
-
-
-def words_of(name: str) -> list[str]:
-    return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-
-
-def split_in(name: str) -> str | None:
-    """The same for a name with other words in it: `seg_train`, `val2017`, `ISIC_Test_Input`."""
-    named = {OTHER_SPLIT_WORDS.get(word) or split_named(word) for word in words_of(name)} - {None}
-    if named == {"train", "val"}:  # what is left once the test images are set aside
-        return "train"
-    return named.pop() if len(named) == 1 else None
-
-
 def spread(items: Sequence[Item], count: int) -> list[Item]:
     """At most `count`, from all over."""
     count = min(count, len(items))
     return [items[at * len(items) // count] for at in range(count)]
-
-
-def folded(name: str) -> str:
-    """Equal for names that differ only in case, spacing or punctuation."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name).casefold()) or name
-
-
-def readable(label: str) -> str:
-    """The default wording: `AnnualCrop` and `annual_crop` both become `annual crop`."""
-    if not re.search(r"[ _]", label):
-        label = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label)
-    return " ".join(label.replace("_", " ").lower().split()) or label
 
 
 def clean_path(typed: str) -> str:

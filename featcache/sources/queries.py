@@ -12,13 +12,13 @@ from PIL import Image
 from featcache.errors import FeatcacheError
 from featcache.limits import MAX_IMAGES, refuse_past
 from featcache.records import Columns
-from featcache.sources.containers import open_container, open_tree
-from featcache.sources.contents import list_images
 from featcache.sources.formats import TABLE_SUFFIXES
-from featcache.sources.listing import natural_order
-from featcache.sources.memory import InMemory
-from featcache.sources.storage import Combined, Folder, Storage
-from featcache.sources.tables import finder_in, listed_paths, load_grid
+from featcache.sources.layouts.contents import list_images
+from featcache.sources.layouts.tables import finder_in, listed_paths, load_grid
+from featcache.sources.names import natural_order
+from featcache.sources.storage.base import Combined, Folder, Storage
+from featcache.sources.storage.containers import open_container, open_tree
+from featcache.sources.storage.memory import InMemory
 
 log = logging.getLogger(__name__)
 

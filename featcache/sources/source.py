@@ -9,17 +9,17 @@ from pathlib import Path
 from featcache.errors import FeatcacheError, name_some
 from featcache.limits import MAX_CLASSES, MAX_IMAGES, MAX_NAME_CHARACTERS, refuse_past
 from featcache.records import ClassName, Columns, SourceOptions
-from featcache.sources.containers import open_container, open_tree
-from featcache.sources.contents import list_collection
-from featcache.sources.coop import find_image_folder, is_split_file, list_split_file
-from featcache.sources.folders import leave_out
+from featcache.sources.datasets.coop import find_image_folder, is_split_file, list_split_file
+from featcache.sources.datasets.manifests import Manifest, read_manifest, shipped_manifests
+from featcache.sources.datasets.reading import list_manifest
 from featcache.sources.formats import TABLE_SUFFIXES
-from featcache.sources.layouts import list_manifest
-from featcache.sources.listing import Listing, readable, relative_to_root
-from featcache.sources.manifests import Manifest, read_manifest, shipped_manifests
-from featcache.sources.storage import Folder
-from featcache.sources.tables import finder_in, listing_of, read_label_table
-from featcache.sources.wording import is_code, without_numbering
+from featcache.sources.layouts.contents import list_collection
+from featcache.sources.layouts.folders import leave_out
+from featcache.sources.layouts.tables import finder_in, listing_of, read_label_table
+from featcache.sources.listing import Listing, relative_to_root
+from featcache.sources.names import is_code, readable, without_numbering
+from featcache.sources.storage.base import Folder
+from featcache.sources.storage.containers import open_container, open_tree
 
 
 @dataclass(frozen=True)

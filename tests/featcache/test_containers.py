@@ -16,9 +16,10 @@ import adapters
 import featcache
 from featcache import FeatcacheError, home
 from featcache.errors import UnreadableImageError
-from featcache.sources import storage, streams
-from featcache.sources.containers import open_storage
 from featcache.sources.source import read_source
+from featcache.sources.storage import base as storage
+from featcache.sources.storage import streams
+from featcache.sources.storage.containers import open_storage
 
 NAMES = ["blue", "green", "red"]
 SPLITS = ("train", "val", "test")

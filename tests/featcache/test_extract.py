@@ -11,7 +11,7 @@ from featcache import Cache, FeatcacheError
 from featcache.atomic import OvertakenError
 from featcache.encoder.open_clip.encoder import OpenClipEncoder
 from featcache.extraction import inventory
-from featcache.sources.storage import Folder
+from featcache.sources.storage.base import Folder
 from featcache.store.parts import PartWriter
 from featcache.store.writer import RowWriter
 from tests.support.caches import assert_same_rows, contents

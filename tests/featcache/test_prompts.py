@@ -9,7 +9,7 @@ from featcache import Cache, FeatcacheError
 from featcache.prompts.files import read_prompt_argument
 from featcache.prompts.sets import prompt_sets
 from featcache.records import ClassName
-from featcache.sources.storage import Folder
+from featcache.sources.storage.base import Folder
 from tests.support.caches import contents
 
 CLASSES = [

@@ -17,7 +17,7 @@ from featcache.extraction import encoding
 from featcache.extraction.workers import read_all
 from featcache.pixels.reader import Reader, Request
 from featcache.rules import CLEAN, PixelRules, ViewRecipe
-from featcache.sources.storage import Folder
+from featcache.sources.storage.base import Folder
 from featcache.store import parts
 from tests.support.dicoms import STORED, dataset_of, written
 from tests.support.stand_in import StandIn

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from featcache.sources.storage import Folder
+from featcache.sources.storage.base import Folder
 
 
 @dataclass(frozen=True)

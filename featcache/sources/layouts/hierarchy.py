@@ -9,8 +9,8 @@ from typing import NamedTuple
 from featcache.errors import FeatcacheError, name_some
 from featcache.records import Columns
 from featcache.sources.groups import NAMED_UNIT
-from featcache.sources.listing import split_in, split_named, words_of
-from featcache.sources.masks import IMAGE_FOLDERS
+from featcache.sources.layouts.masks import IMAGE_FOLDERS
+from featcache.sources.names import split_in, split_named, words_of
 
 UNLABELLED_WORDS = {"pred", "predict", "prediction", "predictions", "unlabelled", "unlabeled"}
 # Folders that only share a large set out, or say where it came from.

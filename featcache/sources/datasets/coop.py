@@ -8,7 +8,8 @@ from pathlib import Path
 from pydantic import RootModel
 
 from featcache.errors import FeatcacheError
-from featcache.sources.listing import Entry, Listing, clean_path, readable, split_named
+from featcache.sources.listing import Entry, Listing, clean_path
+from featcache.sources.names import readable, split_named
 from featcache.textfiles import read_json, read_text, validated
 
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from featcache.errors import DamagedFileError, FeatcacheError
 from featcache.limits import MAX_IMAGES, MAX_TABLE_BYTES, refuse_past
-from featcache.sources.archives import check_checksums
+from featcache.sources.storage.archives import check_checksums
 from featcache.textfiles import parse_json
 
 JOIN = "|"  # between the labels of a row that has several

@@ -10,13 +10,14 @@ from dataclasses import replace
 from featcache.errors import FeatcacheError, UnreadableImageError
 from featcache.limits import MAX_TABLE_BYTES, refuse_past
 from featcache.records import Columns, SourceOptions
-from featcache.sources.cells import Grid, records_of
-from featcache.sources.columns import KNOWN_NAMES, column_named, path_column
-from featcache.sources.finder import ROWS_TRIED, Finder
 from featcache.sources.formats import TABLE_SUFFIXES, stem_of, suffix_of
-from featcache.sources.grids import read_grid
-from featcache.sources.listing import Entry, Listing, clean_path, folded, split_in, spread
-from featcache.sources.storage import Tree
+from featcache.sources.layouts.columns import KNOWN_NAMES, column_named, path_column
+from featcache.sources.listing import Entry, Listing, clean_path, spread
+from featcache.sources.names import folded, split_in
+from featcache.sources.storage.base import Tree
+from featcache.sources.tables.cells import Grid, records_of
+from featcache.sources.tables.finder import ROWS_TRIED, Finder
+from featcache.sources.tables.grids import read_grid
 from featcache.textfiles import as_text, parse_json
 
 MOST_TABLES = 20  # more are annotations, one for each image

@@ -5,16 +5,21 @@ from pathlib import Path
 
 from featcache.errors import FeatcacheError, name_some
 from featcache.records import Columns, SourceOptions
-from featcache.sources import beside
-from featcache.sources.archives import Tar, Zip
-from featcache.sources.cells import Grid
-from featcache.sources.containers import Container, Shelf
-from featcache.sources.finder import Finder
-from featcache.sources.folders import label_by_folder, leave_out, list_unlabelled, names_levels
-from featcache.sources.hierarchy import BATCH, NO_LEVEL, Meaning, meanings_of
+from featcache.sources.layouts import beside
+from featcache.sources.layouts.folders import (
+    label_by_folder,
+    leave_out,
+    list_unlabelled,
+    names_levels,
+)
+from featcache.sources.layouts.hierarchy import BATCH, NO_LEVEL, Meaning, meanings_of
+from featcache.sources.layouts.tables import label_table, listing_of
 from featcache.sources.listing import Entry, Listing
-from featcache.sources.storage import Folder, Storage, Tree
-from featcache.sources.tables import label_table, listing_of
+from featcache.sources.storage.archives import Tar, Zip
+from featcache.sources.storage.base import Folder, Storage, Tree
+from featcache.sources.storage.containers import Container, Shelf
+from featcache.sources.tables.cells import Grid
+from featcache.sources.tables.finder import Finder
 
 STRAY_PICTURES = 5  # such as the figures of a README, beside a set's shards
 

@@ -8,16 +8,17 @@ from pathlib import Path
 from featcache.errors import FeatcacheError, UnreadableImageError, name_some
 from featcache.limits import require_among
 from featcache.records import Columns
-from featcache.sources import columns, labels
-from featcache.sources.cells import Grid
-from featcache.sources.files import excluded, sort_files
-from featcache.sources.finder import Finder
-from featcache.sources.grids import read_grid
 from featcache.sources.groups import group_column, may_name_groups
-from featcache.sources.listing import Entry, Listing, clean_path, folded, readable, split_named
-from featcache.sources.masks import masks_among
-from featcache.sources.storage import Tree
-from featcache.sources.wording import is_code
+from featcache.sources.layouts import columns
+from featcache.sources.layouts.files import excluded, sort_files
+from featcache.sources.layouts.masks import masks_among
+from featcache.sources.listing import Entry, Listing, clean_path
+from featcache.sources.names import folded, is_code, readable, split_named
+from featcache.sources.storage.base import Tree
+from featcache.sources.tables import labels
+from featcache.sources.tables.cells import Grid
+from featcache.sources.tables.finder import Finder
+from featcache.sources.tables.grids import read_grid
 from featcache.textfiles import read_bytes, unguarded
 
 # Columns of the tables that featcache writes, which hold nothing to read back.

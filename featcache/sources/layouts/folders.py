@@ -5,13 +5,13 @@ from pathlib import Path
 
 from featcache.errors import name_some
 from featcache.records import Columns, SourceOptions
-from featcache.sources.files import excluded, sort_files, unknown_note
 from featcache.sources.groups import folder_groups
-from featcache.sources.hierarchy import NO_LEVEL, level_named, meanings_of, name_at
-from featcache.sources.labels import visible
+from featcache.sources.layouts.files import excluded, sort_files, unknown_note
+from featcache.sources.layouts.hierarchy import NO_LEVEL, level_named, meanings_of, name_at
+from featcache.sources.layouts.masks import IMAGE_FOLDERS, MASK_FOLDER, companion_note, masks_among
 from featcache.sources.listing import Entry, Listing
-from featcache.sources.masks import IMAGE_FOLDERS, MASK_FOLDER, companion_note, masks_among
-from featcache.sources.storage import Tree
+from featcache.sources.storage.base import Tree
+from featcache.sources.tables.labels import visible
 
 
 def leave_out(listing: Listing, globs: Sequence[str]) -> None:

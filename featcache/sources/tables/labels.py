@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from featcache.errors import FeatcacheError, name_some
 from featcache.records import Columns
-from featcache.sources.cells import JOIN, Grid
-from featcache.sources.listing import folded
+from featcache.sources.names import folded
+from featcache.sources.tables.cells import JOIN, Grid
 from featcache.textfiles import PLAIN_NUMBER
 
 # Marks of width, direction and hyphenation. The joiners shape Persian and Indic words, so they go

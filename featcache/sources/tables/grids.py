@@ -12,9 +12,6 @@ from typing import NamedTuple
 
 from featcache.errors import FeatcacheError, name_some
 from featcache.limits import MAX_IMAGES, refuse_past
-from featcache.sources.cells import Grid, json_grid, open_parquet, parquet_grid, sheets_of
-from featcache.sources.columns import KNOWN_NAMES, PATH_NAMES
-from featcache.sources.finder import Finder
 from featcache.sources.formats import (
     IMAGE_SUFFIXES,
     JSON_SUFFIXES,
@@ -22,7 +19,10 @@ from featcache.sources.formats import (
     has_image_suffix,
     suffix_of,
 )
-from featcache.sources.listing import folded, split_named
+from featcache.sources.layouts.columns import KNOWN_NAMES, PATH_NAMES
+from featcache.sources.names import folded, split_named
+from featcache.sources.tables.cells import Grid, json_grid, open_parquet, parquet_grid, sheets_of
+from featcache.sources.tables.finder import Finder
 from featcache.textfiles import as_text
 
 SEPARATORS = ",;\t|"

@@ -14,10 +14,10 @@ import numpy as np
 
 from featcache.errors import DamagedFileError, FeatcacheError, UnreadableImageError, name_some
 from featcache.limits import MAX_IMAGES, MAX_TABLE_BYTES, refuse_past
-from featcache.sources.archives import check_checksums, open_zip, refusing_damage
-from featcache.sources.cells import Grid, open_parquet, parquet_grid, text_of
-from featcache.sources.listing import split_in
-from featcache.sources.storage import check_bytes, file_stamp
+from featcache.sources.names import split_in
+from featcache.sources.storage.archives import check_checksums, open_zip, refusing_damage
+from featcache.sources.storage.base import check_bytes, file_stamp
+from featcache.sources.tables.cells import Grid, open_parquet, parquet_grid, text_of
 
 REMEMBERED_BYTES = 128 * 1024**2
 OPEN_STREAMS = 3

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from featcache.errors import FeatcacheError, UnreadableImageError
-from featcache.sources.archives import Tar, Zip
 from featcache.sources.formats import CONTAINER_SUFFIXES
-from featcache.sources.storage import Folder, Storage, Tree
-from featcache.sources.streams import NpzImages, ParquetImages, Streams
+from featcache.sources.storage.archives import Tar, Zip
+from featcache.sources.storage.base import Folder, Storage, Tree
+from featcache.sources.storage.streams import NpzImages, ParquetImages, Streams
 
 Container = Zip | Tar | ParquetImages | NpzImages
 INSIDE = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, CONTAINER_SUFFIXES))}))/(.+)", re.IGNORECASE)

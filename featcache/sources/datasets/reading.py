@@ -8,14 +8,8 @@ from pathlib import Path
 
 from featcache.errors import FeatcacheError, name_some
 from featcache.records import SourceOptions
-from featcache.sources.cells import Grid
-from featcache.sources.columns import required_column
-from featcache.sources.coop import list_split_file
-from featcache.sources.finder import Finder
-from featcache.sources.folders import label_by_folder, leave_out, list_unlabelled
-from featcache.sources.labels import cleaned_labels, findings_in_columns, is_single
-from featcache.sources.listing import Entry, Listing, clean_path, folded, split_named
-from featcache.sources.manifests import (
+from featcache.sources.datasets.coop import list_split_file
+from featcache.sources.datasets.manifests import (
     CoopLayout,
     FoldersLayout,
     Layout,
@@ -24,8 +18,15 @@ from featcache.sources.manifests import (
     PatternLayout,
     TableLayout,
 )
-from featcache.sources.storage import Folder
-from featcache.sources.tables import finder_in, load_grid
+from featcache.sources.layouts.columns import required_column
+from featcache.sources.layouts.folders import label_by_folder, leave_out, list_unlabelled
+from featcache.sources.layouts.tables import finder_in, load_grid
+from featcache.sources.listing import Entry, Listing, clean_path
+from featcache.sources.names import folded, split_named
+from featcache.sources.storage.base import Folder
+from featcache.sources.tables.cells import Grid
+from featcache.sources.tables.finder import Finder
+from featcache.sources.tables.labels import cleaned_labels, findings_in_columns, is_single
 from featcache.textfiles import read_text
 
 
@@ -40,7 +41,7 @@ def list_manifest(manifest: Manifest, name: str, root: Path, options: SourceOpti
     wording, rename = manifest.wording, manifest.rename
     listing.templates = manifest.templates
     if manifest.class_list:
-        from featcache.sources.imagenet import imagenet
+        from featcache.sources.datasets.imagenet import imagenet
 
         wording, rename, templates = imagenet()
         listing.templates = manifest.templates or templates

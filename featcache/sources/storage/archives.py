@@ -11,7 +11,7 @@ from pathlib import Path
 
 from featcache.errors import DamagedFileError, FeatcacheError, UnreadableImageError, name_some
 from featcache.limits import MAX_IMAGES, refuse_past
-from featcache.sources.storage import check_bytes, file_stamp, is_clutter
+from featcache.sources.storage.base import check_bytes, file_stamp, is_clutter
 
 ABSENT = "unreadable: no such file in the archive"
 READ_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from featcache.errors import FeatcacheError, name_some
-from featcache.sources.cells import Grid
-from featcache.sources.finder import ROWS_TRIED, Finder
 from featcache.sources.formats import has_image_suffix
-from featcache.sources.listing import folded, split_named, spread
+from featcache.sources.listing import spread
+from featcache.sources.names import folded, split_named
+from featcache.sources.tables.cells import Grid
+from featcache.sources.tables.finder import ROWS_TRIED, Finder
 
 # Without case, spaces or punctuation.
 PATH_NAMES = {

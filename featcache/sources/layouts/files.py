@@ -19,7 +19,7 @@ from featcache.sources.formats import (
     stem_of,
     suffix_of,
 )
-from featcache.sources.storage import Folder, Tree
+from featcache.sources.storage.base import Folder, Tree
 
 REPORT_FIGURE = re.compile(r"(^|/)featcache-\d+-[^/]*\.png$", re.IGNORECASE)
 PAPERWORK = re.compile(r"(^|/)(readme|licen[cs]e|copying|makefile)[^/]*$|\.parts/", re.I)

@@ -9,7 +9,8 @@ from functools import cached_property
 
 from featcache.errors import FeatcacheError, name_some
 from featcache.sources.formats import has_image_suffix, stem_of
-from featcache.sources.listing import Entry, clean_path, is_absolute, split_in, spread
+from featcache.sources.listing import Entry, clean_path, is_absolute, spread
+from featcache.sources.names import split_in
 
 ROWS_TRIED = 50
 

@@ -1,0 +1,1 @@
+"""Proposes which column or level of folders means what, and reads a source by that layout."""

@@ -1,0 +1,1 @@
+"""Files of rows and columns: their cells, the images that they name, and their labels."""
