@@ -1,6 +1,7 @@
 from . import limits as limits
 from . import records as records
 from .atomic import atomic_file as atomic_file
+from .atomic import together as together
 from .atomic import write_text as write_text
 from .catalogue.census import Census as Census
 from .catalogue.census import take_census as take_census
