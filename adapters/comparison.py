@@ -90,9 +90,9 @@ def adapt(
         overwrite: Start that folder's study afresh.
     """
     paths, corrections = (list(map(Path, limits.listed(given))) for given in (caches, labels))
-    counts = None if shots is None else sorted(set(map(int, limits.listed(shots))))
+    counts = None if shots is None else _shot_counts(shots)
     noise = sorted(set(map(float, limits.listed(label_noise))))
-    _check_options(paths, counts, seeds, noise, corrections)
+    _check_options(paths, seeds, noise, corrections)
     limits.require_among(get_args(ValidationMode), validation=validation)
     limits.require_among(get_args(Metric), metric=metric)
     limits.require_among(get_args(Pick), pick=pick)
@@ -168,12 +168,18 @@ def adapt(
         return finish(new, metric, sweeps, folder, report)
 
 
-def _check_options(
-    paths: list[Path], shots: list[int] | None, seeds: int, noise: list[float], labels: list[Path]
-) -> None:
-    limits.require_within(1, MOST_SEEDS, seeds=seeds)
-    for count in shots or ():
-        limits.require_within(1, None, shots=count)
+def _shot_counts(shots: int | Sequence[int]) -> list[int]:
+    """In order, each once. `np.linspace` and pandas give whole numbers as floats, so 4.0 is 4."""
+    counts = {
+        int(k) if isinstance(k, float) and k.is_integer() else k for k in limits.listed(shots)
+    }
+    for count in counts:
+        limits.require_whole(1, None, shots=count)
+    return sorted(map(int, counts))
+
+
+def _check_options(paths: list[Path], seeds: int, noise: list[float], labels: list[Path]) -> None:
+    limits.require_whole(1, MOST_SEEDS, seeds=seeds)
     for share in noise:
         limits.require_within(0, 1, label_noise=share)
     if not paths or len({path.resolve() for path in paths}) < len(paths):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import Any
 
 from featcache.errors import FeatcacheError
@@ -40,6 +41,14 @@ def require_within(low: float, high: float | None, **options: float | None) -> N
         if value is not None and not low <= value <= (value if high is None else high):
             allowed = f"at least {low:,}" if high is None else f"from {low:,} to {high:,}"
             raise FeatcacheError(f"`{name}` must be {allowed}, not {value}.")
+
+
+def require_whole(low: int, high: int | None, **options: int | None) -> None:
+    """The same for an option that counts something."""
+    for name, value in options.items():
+        if value is not None and not isinstance(value, Integral):
+            raise FeatcacheError(f"`{name}` must be a whole number, not {value!r}.")
+    require_within(low, high, **options)
 
 
 def require_among(allowed: Sequence[str], **options: str) -> None:

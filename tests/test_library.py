@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -224,3 +225,17 @@ def test_the_library_can_be_silenced_and_changes_no_global_state(own_images, vit
     line = [sys.executable, "-c", QUIET_AND_TIDY, own_images, vit]
     ran = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
     assert (ran.returncode, ran.stdout, ran.stderr) == (0, "", "")
+
+
+@pytest.mark.parametrize("count", [2.7, float("nan"), "2"])
+def test_a_count_must_be_a_whole_number(count, cache, images, tmp_path):
+    for call, name in [
+        (partial(adapters.adapt, cache), "shots"),
+        (partial(adapters.adapt, cache), "seeds"),
+        (partial(adapters.fit, cache), "shots"),
+        (partial(adapters.fit, cache), "seed"),
+        (partial(adapters.suggest, cache), "n"),
+        (partial(featcache.extract, images, tmp_path / "c.h5"), "views"),
+    ]:
+        with pytest.raises(FeatcacheError, match=f"`{name}` must be a whole number"):
+            call(**{name: count})

@@ -77,7 +77,8 @@ def fit(
         model: Where the encoder is, for a method that needs its text tower.
         device: "cpu", "cuda" or "cuda:N".
     """
-    limits.require_within(1, None, shots=shots)
+    limits.require_whole(1, None, shots=shots)
+    limits.require_whole(0, None, seed=seed)
     limits.require_among(get_args(ValidationMode), validation=validation)
     corrections, settings = list(map(Path, limits.listed(labels))), settings or {}
     choice = None if method is None else choose_one(method, settings)

@@ -45,7 +45,7 @@ class Server:
     """
 
     def __init__(self, labeller: Labeller, port: int = 0) -> None:
-        limits.require_within(0, 65535, port=port)
+        limits.require_whole(0, 65535, port=port)
         labeller.pictures()
         token, ticket = secrets.token_urlsafe(24), secrets.token_urlsafe(24)
         app = _app(labeller, token, [ticket])

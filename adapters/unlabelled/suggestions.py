@@ -94,7 +94,7 @@ def suggest(
     """
     import pandas as pd
 
-    limits.require_within(1, MOST_SUGGESTIONS, n=n)
+    limits.require_whole(1, MOST_SUGGESTIONS, n=n)
     tables = list(map(Path, limits.listed(labels)))
     internal.check_outputs({"suggestions": output}, [cache, *tables])
     with Cache(cache) as opened, internal.exact_float32():

@@ -16,7 +16,7 @@ from featcache.extraction.plan import Plan
 from featcache.extraction.preview import draw_preview
 from featcache.extraction.shards import find_shard
 from featcache.extraction.unchanged import names_the_same, unchanged_catalogue
-from featcache.limits import MAX_VIEWS, MAX_WORKERS, AnyPath, listed, require_within
+from featcache.limits import MAX_VIEWS, MAX_WORKERS, AnyPath, listed, require_whole
 from featcache.outputs import check_outputs
 from featcache.pixels.reader import Reader
 from featcache.prompts.choose import choose_prompts
@@ -116,10 +116,10 @@ def extract(
         dry_run: Decode and check every image, but load no weights and write no cache.
         preview: A PNG file to draw the encoder's input in.
     """
-    require_within(0, MAX_VIEWS, views=views, test_views=test_views)
-    require_within(0, None, train_per_class=train_per_class)
-    require_within(1, None, batch_size=batch_size)
-    require_within(1, MAX_WORKERS, workers=workers)
+    require_whole(0, MAX_VIEWS, views=views, test_views=test_views)
+    require_whole(0, None, train_per_class=train_per_class)
+    require_whole(1, None, batch_size=batch_size)
+    require_whole(1, MAX_WORKERS, workers=workers)
     if output is None and not dry_run:
         raise FeatcacheError("Name the cache to write, with `output`.")
     if preview and Path(preview).suffix.lower() != ".png":

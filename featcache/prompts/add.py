@@ -7,7 +7,7 @@ from pathlib import Path
 from featcache.devices import pick_device
 from featcache.encoder.loading import load_text_tower
 from featcache.errors import FeatcacheError
-from featcache.limits import MAX_CLASSES, listed, refuse_past, require_within
+from featcache.limits import MAX_CLASSES, listed, refuse_past, require_whole, require_within
 from featcache.outputs import check_outputs
 from featcache.prompts.embed import count_cuts, embed_sets
 from featcache.prompts.files import read_prompt_argument, read_prompt_file
@@ -56,8 +56,9 @@ def add_prompts(
         How many sentences each set has afterwards.
     """
     arguments = listed(prompts)
-    require_within(0, len(DESCRIPTION_QUESTIONS), descriptions=descriptions)
-    require_within(0, None, confusers=confusers, timeout=timeout)
+    require_whole(0, len(DESCRIPTION_QUESTIONS), descriptions=descriptions)
+    require_whole(0, None, confusers=confusers)
+    require_within(0, None, timeout=timeout)
     if not arguments and not classes and not (llm and (confusers or descriptions)):
         raise FeatcacheError("There is nothing to add. Give `prompts`, `classes` or `llm`.")
     path, on = Path(cache), pick_device(device)
