@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from featcache.catalogue.table import ImageTable
+from featcache.extraction.arrays import encoder_from_elsewhere
 from featcache.records import CacheHeader, ClassName, DatasetInfo, EncoderInfo, PromptInfo
-from featcache.sharing.arrays import encoder_from_elsewhere
 from featcache.store.cache import NO_VIEWS, EmbeddedPrompts, cache_arrays
 from featcache.store.writer import new_container
+from featcache.table.table import Table
 
 RESNET_50 = {"embedding": 1024} | {
     f"block{n:02d}/mean": width
@@ -42,9 +42,8 @@ def write_cache(
     names = np.array([str(first + row) for row in range(len(labels))], object)
     hashes = np.array([hashlib.sha256(name.encode()).hexdigest() for name in names], object)
     split = np.array(["train"] * classes * train + ["test"] * classes * test, object)
-    images = ImageTable(
-        names, hashes, np.where(labelled, labels, -1), split, np.full(len(labels), "", object)
-    )
+    label_names = [str(label) if labelled else "" for label in labels]
+    images = Table.of(names, label=label_names, split=split).with_hashes(hashes)
     centres = CLASS_SPREAD * torch.randn(classes, FACTORS, generator=generator)
     factors = centres[labels] + torch.randn(len(labels), FACTORS, generator=generator)
     strengths = torch.arange(1, FACTORS + 1).rsqrt()[:, None]

@@ -6,10 +6,10 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.measures import Bench
-from featcache.catalogue.twins import FINGERPRINT_BYTES, first_twins
 from featcache.pixels.fingerprint import fingerprint
 from featcache.sources.layouts.files import find_images
 from featcache.sources.layouts.masks import masks_among
+from featcache.table.twins import FINGERPRINT_BYTES, first_twins
 
 SAMPLE, MILLION = 300, 1_000_000
 

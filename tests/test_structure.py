@@ -14,7 +14,7 @@ from featcache import internal
 ROOT = Path(__file__).parents[1]
 # A folder imports only those before it, and featcache's loose modules, which import no folder.
 ORDER = {
-    "featcache": "sources catalogue pixels encoder store prompts sharing extraction",
+    "featcache": "table sources catalogue pixels encoder store labels prompts sharing extraction",
     "adapters": "episodes methods unlabelled scores fitted labelling study report evaluation commands",
 }
 SOURCE = [path for package in ORDER for path in sorted((ROOT / package).rglob("*.py"))]

@@ -45,11 +45,18 @@ class Dataset:
         columns: featcache.Columns = featcache.Columns(),
         every_class: bool = False,
         root: Path | None = None,
+        target: str | None = None,
+        where: "internal.Where" = None,
     ) -> None:
         self.cache, self.device, self._encoder_copy = cache, device, encoder_copy
         self._root = root
         self.info = cache.header.dataset
-        images, named = internal.corrected_images(cache, corrections, columns)
+        images = internal.table_for(cache, corrections, columns, target, where)
+        wording = {name.label: name.wording for name in self.info.classes}
+        named = [
+            records.ClassName(label=label, wording=wording.get(label) or internal.readable(label))
+            for label in images.classes
+        ]
         every_label = [name.label for name in named]
         in_use = set(images.label[images.labelled].tolist())
         if every_class:
@@ -62,9 +69,11 @@ class Dataset:
         # One entry longer than the classes, so that -1 maps to itself.
         self._renumber = np.full(len(named) + 1, NO_CLASS)
         self._renumber[list(kept)] = np.arange(len(kept))
-        self.images = replace(images, label=self._renumber[images.label])
         self.classes = [named[at] for at in kept]
         self.labels = [name.label for name in self.classes]
+        self.images = replace(
+            images, label=self._renumber[images.label], classes=tuple(self.labels)
+        )
         self.without_prompts = [every_label[at] for at in kept if at >= len(cache.classes)]
         self._reader = CacheReader(cache, NO_ROWS)
 
@@ -164,12 +173,9 @@ class Dataset:
         )
 
     def groups(self, rows: np.ndarray) -> torch.Tensor:
-        """[rows]: a number for each patient, or for each image that has none, in order of first use."""
-        numbers: dict[str, int] = {}
-        names = zip(self.images.patient[rows], self.images.picture[rows], strict=True)
-        groups = [
-            numbers.setdefault(patient or picture, len(numbers)) for patient, picture in names
-        ]
+        """[rows]: each row's unit, numbered in order of first use."""
+        numbers: dict[int, int] = {}
+        groups = [numbers.setdefault(unit, len(numbers)) for unit in self.images.units()[rows]]
         return self._tensor(np.array(groups, np.int64))
 
     @cached_property

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featcache.internal import ImageTable
+from featcache.internal import Table
 
 POOL_IMAGES = 2000
 
@@ -21,7 +21,7 @@ def seeded(*parts: object) -> bytes:
     return hashlib.sha256(":".join(map(str, parts)).encode()).digest()
 
 
-def unlabelled_rows(images: ImageTable) -> np.ndarray:
+def unlabelled_rows(images: Table) -> np.ndarray:
     """The images that could be labelled and trained on: each picture once, in order of hash."""
     held_out = images.in_split("test") | images.in_split("val")
     known_pictures = set(images.picture[images.labelled])
@@ -45,7 +45,7 @@ class Partition:
     images outside the support will be looked at, so they cannot be the query too.
     """
 
-    images: ImageTable
+    images: Table
     scores_own_images: bool = True
     barred: np.ndarray | None = None
     with_pool: bool = False

@@ -8,7 +8,7 @@ import numpy as np
 from adapters.evaluation.measures import Cases
 from adapters.fitted.model import Model
 from featcache import Cache, FeatcacheError
-from featcache.internal import ImageTable, name_some
+from featcache.internal import Table, name_some
 
 
 class Selection(NamedTuple):
@@ -19,7 +19,7 @@ class Selection(NamedTuple):
     left_out: dict[str, int]
 
 
-def select(model: Model, cache: Cache, images: ImageTable, separate_patients: bool) -> Selection:
+def select(model: Model, cache: Cache, images: Table, separate_patients: bool) -> Selection:
     """The test split of the model's own cache, or every labelled image of another."""
     trace, split = model.trace, images.test_split
     if trace is None and not split:

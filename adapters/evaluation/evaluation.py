@@ -143,8 +143,8 @@ def evaluate(
     model = fitted if isinstance(fitted, Model) else load(fitted, method=method, device="cpu")
     with Cache(cache) as opened, internal.exact_float32():
         pictures = internal.Pictures(opened, root) if thumbnails else None
-        corrected = internal.corrected_images(opened, tables, columns)
-        evaluation = _evaluate(model, opened, corrected, positive, per, separate_patients)
+        images = internal.table_for(opened, tables, columns)
+        evaluation = _evaluate(model, opened, images, positive, per, separate_patients)
     for note in evaluation.notes:
         log.warning(note)
     if output:
@@ -155,12 +155,12 @@ def evaluate(
 def _evaluate(
     model: Model,
     cache: Cache,
-    corrected: "internal.Corrected",
+    images: "internal.Table",
     positive: str | None,
     per: Per,
     separate_patients: bool,
 ) -> Evaluation:
-    classes, threshold, images = model.classes, model.description.threshold, corrected.images
+    classes, threshold = model.classes, model.description.threshold
     positive = positive or (threshold.label if threshold else None)
     leading = None if positive is None else class_number(positive, classes, "positive")
     selection = select(model, cache, images, separate_patients)
@@ -168,9 +168,7 @@ def _evaluate(
     limits.refuse_past(
         MOST_CASES_TIMES_CLASSES, len(rows) * len(classes), "images x classes", cache.path
     )
-    true = in_models_classes(
-        images.label[rows], [c.label for c in corrected.classes], model, cache.path
-    )
+    true = in_models_classes(images.label[rows], images.classes, model, cache.path)
     scores, unfamiliar = model.score_rows(cache, rows)
 
     def cases_of(scores: np.ndarray, true: np.ndarray, units: np.ndarray) -> Cases:

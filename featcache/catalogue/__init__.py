@@ -1,1 +1,1 @@
-"""What is known of each image before it is encoded: path, hash, label, split and group."""
+"""Joins a source's table to what reading its files has shown, and counts the result."""

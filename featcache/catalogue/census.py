@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from featcache.catalogue.table import SPLITS, UNLABELLED, ImageTable, Skipped, member
 from featcache.errors import name_some
 from featcache.records import ClassName
+from featcache.table.table import SPLITS, UNLABELLED, Skipped, Table, member
 
 NO_SPLIT = "all"
 
@@ -58,7 +58,7 @@ class Census:
         return lines
 
 
-def take_census(images: ImageTable, classes: list[ClassName], skipped: list[Skipped]) -> Census:
+def take_census(images: Table, classes: list[ClassName], skipped: list[Skipped]) -> Census:
     tally = Counter(zip(images.split, images.label.tolist(), strict=True))
     present = set(images.split[images.labelled])
     twins = images.take(member(images.picture, images.picture[images.picture != images.sha256]))

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from featcache.atomic import CannotWriteError, OvertakenError, remove_abandoned
-from featcache.catalogue.catalogue import Catalogue, check_losses
+from featcache.catalogue.catalogue import Catalogue
 from featcache.encoder.loading import LoadedEncoder
 from featcache.errors import FeatcacheError
 from featcache.extraction.inventory import Inventory
@@ -62,14 +62,14 @@ class Builder:
         for _ in range(MOST_PASSES):
             try:
                 with self._existing(plan) as (stamp, earlier, inventories):
-                    listing = plan.listing(earlier)
+                    wanted = plan.wanted(earlier)
                     if plan.is_hopeless():
-                        check_losses(plan.source_listing, plan.faults)
-                    dropped = plan.protect(earlier, listing) if earlier else 0
-                    if requests := plan.requests(listing, inventories):
+                        plan.check_losses(plan.listed)
+                    dropped = plan.protect(earlier, wanted) if earlier else 0
+                    if requests := plan.requests(wanted, inventories):
                         self._encode(plan, requests, inventories)
                         continue
-                    catalogue = plan.catalogue(listing)
+                    catalogue = plan.catalogue(wanted)
                     if not plan.owns:
                         self._assemble(plan, catalogue, stamp, earlier, inventories)
                         if dropped:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from featcache import home
-from featcache.catalogue.catalogue import Catalogue
+from featcache.catalogue.catalogue import Catalogue, table_of
 from featcache.catalogue.census import Census, take_census
 from featcache.errors import FeatcacheError, name_some
 from featcache.extraction import options
@@ -166,7 +166,9 @@ def extract(
     def plan_for(inputs: list[Preprocessing]) -> Plan:
         reader = Reader(found.listing.storage, pixels, inputs, view_info.recipe)
         limit = dataset.train_per_class
-        return Plan(found.listing, reader, view_info, limit, drop_missing, workers)
+        return Plan(
+            found.listing, table_of(found.listing), reader, view_info, limit, drop_missing, workers
+        )
 
     is_plain_rerun = not share and precision in (None, "auto") and names_the_same(names, recorded)
     if before and written and is_plain_rerun:
@@ -218,14 +220,14 @@ def _open_earlier(output: Path | None) -> AbstractContextManager[Cache | None]:
 
 
 def _rehearse(plan: Plan, earlier: Cache | None) -> Catalogue:
-    paths = [entry.path for entry in plan.listing(earlier).entries]
+    paths = plan.wanted(earlier).path
     plan.look_ahead(paths)
     plan.read(paths, decode=True)
     report_remarks(plan.remarks)
-    listing = plan.listing(earlier)
+    wanted = plan.wanted(earlier)
     if earlier:
-        plan.protect(earlier, listing)
-    return plan.catalogue(listing)
+        plan.protect(earlier, wanted)
+    return plan.catalogue(wanted)
 
 
 def _expected_bytes(
@@ -247,7 +249,7 @@ def _finish_cache(
     output: Path,
     encoded: int,
 ) -> Extraction:
-    home.remember_place(f"images:{output.resolve()}", str(plan.source_listing.root.resolve()))
+    home.remember_place(f"images:{output.resolve()}", str(plan.listing.root.resolve()))
     return _finish(plan, dataset, catalogue, preview, output, encoded, output.stat().st_size)
 
 

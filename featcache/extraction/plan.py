@@ -1,6 +1,6 @@
 """What a cache should hold, and what has been learnt so far of the source's files."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,12 +9,11 @@ from featcache.catalogue.catalogue import (
     MOST_SKIPPED,
     Catalogue,
     FileFacts,
-    carried_over,
     catalogue_of,
     check_losses,
     first_per_class,
+    with_earlier_cells,
 )
-from featcache.catalogue.table import ImageTable, scored_split
 from featcache.errors import FeatcacheError, name_some
 from featcache.extraction.lookahead import look_ahead, require_rules
 from featcache.extraction.stream import Timing, encode_files
@@ -22,23 +21,28 @@ from featcache.pixels.reader import Reader, Reading, Request
 from featcache.records import ViewInfo
 from featcache.rules import CLEAN
 from featcache.sources.listing import Listing
-from featcache.sources.source import check_splits
 from featcache.store.cache import Cache
 from featcache.store.parts import RowKey
+from featcache.table.table import Table, check_splits, member
 
 FEW_ROWS = 5
 
 
 @dataclass
 class Plan:
-    """A shard has a test for the paths that it `owns`; it leaves judging losses to the last run.
+    """Tracks which of a source's files still need reading or encoding.
 
-    `facts` and `faults` are what this run has seen. `recorded` are facts from earlier runs, which
-    count once the file is found unchanged. `remarks` are by path, and `all_ordinary` is of the
-    pictures that this run has decoded.
+    Attributes:
+        listed: The source's table.
+        owns: In a shard, whether a path is its own. Losses are judged by the run that assembles.
+        facts, faults: What this run has seen of each file.
+        recorded: Facts from earlier runs, which count once the file is found unchanged.
+        remarks: What to tell the user of a file, by path.
+        all_ordinary: Whether every picture that this run has decoded was an ordinary 8-bit one.
     """
 
-    source_listing: Listing
+    listing: Listing
+    listed: Table
     reader: Reader
     views: ViewInfo
     train_per_class: int | None
@@ -51,18 +55,19 @@ class Plan:
     remarks: dict[str, str] = field(default_factory=dict)
     all_ordinary: bool = True
 
-    def listing(self, earlier: Cache | None) -> Listing:
+    def wanted(self, earlier: Cache | None) -> Table:
         """The source's files, with what `earlier` knows of them, cut to `train_per_class`."""
-        listing = self._with_earlier_columns(earlier)
-        if self.train_per_class:
-            # Which images come first in a class depends on every file's hash.
-            self.read([entry.path for entry in listing.entries], decode=False)
-            listing = self._with_earlier_columns(earlier)
-            images = catalogue_of(listing, self.facts, self.faults).images
-            listing = first_per_class(listing, images, self.train_per_class, self._undecodable)
-        return listing
+        if self.train_per_class:  # which images come first in a class depends on every file's hash
+            self.read(self.listed.path, decode=False)
+        table = self.listed
+        if earlier:
+            table = with_earlier_cells(table, earlier.images, self.facts)
+        if not self.train_per_class:
+            return table
+        images = self._catalogue_of(table).images
+        return first_per_class(table, images, self.train_per_class, self._undecodable)
 
-    def read(self, paths: Sequence[str], *, decode: bool) -> None:
+    def read(self, paths: Iterable[str], *, decode: bool) -> None:
         """Learn the facts of those files, and encode nothing."""
         requests = [
             Request(path, known=self._known(path), decode=decode)
@@ -73,15 +78,14 @@ class Plan:
             assert isinstance(reading, Reading)
             self.note(reading)
 
-    def look_ahead(self, paths: Sequence[str]) -> None:
+    def look_ahead(self, paths: Iterable[str]) -> None:
         """Stop now if a file that no run has decoded needs a choice from the user."""
         new = [path for path in paths if not ((known := self._known(path)) and known.fingerprint)]
-        look_ahead(self.reader, new, self.source_listing)
+        look_ahead(self.reader, new, self.listing)
 
     def note(self, reading: Reading) -> None:
         if reading.needs_rules:
-            listed = [entry.path for entry in self.source_listing.entries]
-            require_rules(self.reader, [reading.path], listed, self.source_listing.root)
+            require_rules(self.reader, [reading.path], list(self.listed.path), self.listing.root)
         if reading.remark:
             self.remarks[reading.path] = reading.remark
         self.all_ordinary &= reading.ordinary
@@ -91,16 +95,17 @@ class Plan:
             self.faults[reading.path] = reading.fault
 
     def is_hopeless(self) -> bool:
-        return not self.owns and len(self.faults) > MOST_SKIPPED * len(self.source_listing.entries)
+        return not self.owns and len(self.faults) > MOST_SKIPPED * len(self.listed)
 
-    def requests(self, listing: Listing, held: Sequence[Container[RowKey]]) -> list[Request]:
+    def check_losses(self, table: Table) -> None:
+        check_losses(table, self.faults, self.listing.root)
+
+    def requests(self, wanted: Table, held: Sequence[Container[RowKey]]) -> list[Request]:
         """For each file that is not yet seen, or of which some encoder lacks a row."""
-        usable = [entry for entry in listing.entries if entry.path not in self.faults]
-        test_split = scored_split({entry.split for entry in usable if entry.label})
+        usable = wanted.take(~member(wanted.path, self.faults))
         counts: dict[str, int] = {}
-        for path, label, split, _ in usable:
+        for path, count in zip(usable.path, self.view_counts(usable).tolist(), strict=True):
             if not self.owns or self.owns(path):
-                count = self.view_count(bool(label), split, test_split)
                 counts[path] = max(count, counts.get(path, 0))
         requests = []
         for path, count in counts.items():
@@ -110,37 +115,29 @@ class Plan:
                 requests.append(Request(path, views, known, missing))
         return requests
 
-    def view_count(self, labelled: bool, split: str, test_split: str | None) -> int:
-        """With no splits, every image is eligible, and any may be scored."""
-        trained_on = labelled and split in ("train", "")
-        scored = not labelled or split in (test_split, "")
-        return max(trained_on * self.views.per_training_image, scored * self.views.per_test_image)
+    def view_counts(self, images: Table) -> np.ndarray:
+        """How many views each image gets. With no splits, any may be trained on or scored."""
+        scored = ~images.labelled | images.in_split(images.test_split) | images.in_split("")
+        for_training = np.where(images.training, self.views.per_training_image, 0)
+        return np.asarray(np.maximum(for_training, np.where(scored, self.views.per_test_image, 0)))
 
-    def view_counts(self, images: ImageTable) -> np.ndarray:
-        kinds, test_split = (
-            zip(images.labelled.tolist(), images.split, strict=True),
-            images.test_split,
-        )
-        return np.array([self.view_count(*kind, test_split) for kind in kinds], np.int64)
-
-    def catalogue(self, listing: Listing) -> Catalogue:
-        """Once every file has been read."""
+    def catalogue(self, wanted: Table) -> Catalogue:
+        """The cache's table, once every file has been read."""
         if self.owns:
-            own = [entry for entry in listing.entries if self.owns(entry.path)]
-            return catalogue_of(replace(listing, entries=own), self.facts, self.faults)
-        check_losses(listing, self.faults)
-        check_splits([(e.path, e.split) for e in listing.entries if e.label], listing.root)
-        catalogue = catalogue_of(listing, self.facts, self.faults)
+            return self._catalogue_of(wanted.take(np.fromiter(map(self.owns, wanted.path), bool)))
+        self.check_losses(wanted)
+        check_splits(wanted, self.listing.root)
+        catalogue = self._catalogue_of(wanted)
         return replace(catalogue, images=catalogue.images.with_twins())
 
-    def protect(self, earlier: Cache, listing: Listing) -> int:
+    def protect(self, earlier: Cache, wanted: Table) -> int:
         """Refuse to drop more than a few of the earlier cache's rows unasked. Returns how many go."""
-        gone = self._rows_gone(earlier, listing)
+        gone = self._rows_gone(earlier, wanted)
         if len(gone) > FEW_ROWS or len(gone) == len(earlier.images):
             # They may only have been renamed.
             before = set(earlier.images.path)
-            self.read([e.path for e in listing.entries if e.path not in before], decode=False)
-            gone = self._rows_gone(earlier, listing)
+            self.read([path for path in wanted.path if path not in before], decode=False)
+            gone = self._rows_gone(earlier, wanted)
         if len(gone) == len(earlier.images) and not self.faults:
             raise FeatcacheError(
                 f"{earlier.path} holds another data set ({earlier.header.dataset.name}), with none of "
@@ -154,11 +151,11 @@ class Plan:
             )
         return len(gone)
 
-    def _rows_gone(self, earlier: Cache, listing: Listing) -> list[str]:
-        paths = {entry.path for entry in listing.entries} - set(self.faults)
+    def _rows_gone(self, earlier: Cache, wanted: Table) -> list[str]:
+        paths = set(wanted.path) - set(self.faults)
         hashes = {self.facts[path].sha256 for path in paths if path in self.facts}
         # A changed file takes its old row's place, unless only the cache knows that row's label.
-        replaceable = ~earlier.images.labelled | ("label" in listing.columns)
+        replaceable = ~earlier.images.labelled | ("label" in self.listed.stated)
         return [
             path
             for path, sha256, may_change in zip(
@@ -168,10 +165,8 @@ class Plan:
             and not (path in paths and (may_change or path not in self.facts))
         ]
 
-    def _with_earlier_columns(self, earlier: Cache | None) -> Listing:
-        if earlier is None:
-            return self.source_listing
-        return carried_over(self.source_listing, earlier.images, earlier.classes, self.facts)
+    def _catalogue_of(self, table: Table) -> Catalogue:
+        return catalogue_of(table, self.facts, self.faults, self.listing.takes_patient_ids)
 
     def _undecodable(self, paths: list[str]) -> set[str]:
         self.look_ahead(paths := sorted(paths))  # some containers read fast only in order

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from featcache.atomic import atomic_file
-from featcache.catalogue.table import ImageTable
 from featcache.outputs import FIGURE_MARK
 from featcache.pixels.reader import Reader, Request
 from featcache.rules import CLEAN
+from featcache.table.table import Table
 
 COLUMNS, ROWS = 6, 4
 
 
 def draw_preview(
-    path: Path, images: ImageTable, classes: list[str], reader: Reader, with_views: bool
+    path: Path, images: Table, classes: list[str], reader: Reader, with_views: bool
 ) -> None:
     """Images from each class in turn; with views, each beside its first two."""
     from matplotlib.figure import Figure

@@ -13,8 +13,8 @@ from featcache.encoder.runner import TowerRunner
 from featcache.errors import FeatcacheError, UnreadableImageError
 from featcache.pixels.geometry import encoder_input
 from featcache.rules import CLEAN, ViewRecipe
-from featcache.sharing.pictures import Pictures
 from featcache.store.cache import Cache
+from featcache.store.pictures import Pictures
 
 
 class TokenMaps:

@@ -1,7 +1,6 @@
 """Tells that a run would write the cache that exists, without the seconds that loading torch takes."""
 
 from collections.abc import Sequence
-from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -38,17 +37,16 @@ def unchanged_catalogue(
     if not same_settings or PartFolder(earlier.path).parts():
         return None
     plan.recorded = dict(facts_in(earlier))
-    listing = plan.listing(earlier)
-    paths = [entry.path for entry in listing.entries]
+    wanted = plan.wanted(earlier)
+    paths = wanted.path
     if set(paths) - set(dict(earlier.skipped)) != set(earlier.images.path):
         return None
     plan.read(paths, decode=True)  # hashes every file, and decodes only those that have changed
     if set(plan.faults) - set(dict(earlier.skipped)):
         return None
-    catalogue = plan.catalogue(listing)
-    ours, theirs = astuple(catalogue.images), astuple(earlier.images)
+    catalogue = plan.catalogue(wanted)
     same_rows = (
-        all(map(np.array_equal, ours, theirs))
+        catalogue.images.holds_the_same(earlier.images)
         and np.array_equal(plan.view_counts(catalogue.images), earlier.view_counts)
         and catalogue.skipped == earlier.skipped
     )

@@ -1,1 +1,1 @@
-"""What is done with a finished cache: describing, checking and copying it."""
+"""Passing a cache or a model on: `export`, `merge`, and a model's trace of its training."""

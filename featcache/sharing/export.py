@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from featcache.atomic import write_text
-from featcache.catalogue.table import Skipped
 from featcache.errors import FeatcacheError, name_some
 from featcache.outputs import check_outputs
 from featcache.records import EMBEDDING, CacheHeader, ViewInfo, block_number, layers_of
-from featcache.sharing.groups import coded_groups
 from featcache.sources.datasets.manifests import is_public
 from featcache.store.cache import Cache
+from featcache.store.patients import coded_groups
 from featcache.store.rewrite import rewrite
+from featcache.table.table import Skipped
 from featcache.textfiles import csv_text
 
 log = logging.getLogger(__name__)

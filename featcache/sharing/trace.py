@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featcache.catalogue.table import UNLABELLED, ImageTable, member
 from featcache.errors import FeatcacheError
-from featcache.sharing.groups import coded_groups
 from featcache.store.cache import Cache
+from featcache.store.patients import coded_groups
+from featcache.table.table import Table, member
 
 NEARLY_ALL = 0.9
 
@@ -22,18 +22,18 @@ class Trace(NamedTuple):
     group_key: np.ndarray
 
     @classmethod
-    def of(cls, cache: Cache, images: ImageTable) -> "Trace":
+    def of(cls, cache: Cache, images: Table) -> "Trace":
         groups, key = coded_groups(cache, images)
         return cls(
             _as_bytes(images.sha256), images.fingerprint, _as_bytes(groups), _as_bytes([key])
         )
 
-    def is_from(self, images: ImageTable) -> bool:
+    def is_from(self, images: Table) -> bool:
         """Whether those are the images of the cache that the model was fitted on."""
         found = member(_as_texts(self.sha256), images.sha256)
         return bool(found.sum() >= NEARLY_ALL * len(found))
 
-    def overlapping(self, cache: Cache, images: ImageTable, separate_patients: bool) -> np.ndarray:
+    def overlapping(self, cache: Cache, images: Table, separate_patients: bool) -> np.ndarray:
         """Mask of the `images` of `cache` that share a picture or a patient with the training."""
         hashes, patients = _as_texts(self.sha256), _as_texts(self.patient)
         groups, key = coded_groups(cache, images)
@@ -46,8 +46,7 @@ class Trace(NamedTuple):
             )
         # In its own cache, the training images themselves say who the patients are.
         patients = blank if keys_differ or separate_patients else patients
-        labels = np.full(len(hashes), UNLABELLED)
-        trained = ImageTable(blank, hashes, labels, blank, patients, fingerprint=self.fingerprint)
+        trained = Table.of(blank, group=patients).with_hashes(hashes, self.fingerprint)
         return replace(images, group=groups).overlapping_other(trained)
 
 

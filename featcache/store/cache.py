@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from featcache.catalogue.table import SPLITS, UNLABELLED, ImageTable, Skipped
-from featcache.catalogue.twins import FINGERPRINT_BYTES
 from featcache.errors import FeatcacheError
 from featcache.limits import MAX_VIEWS
 from featcache.notebook import html_summary
@@ -17,6 +15,8 @@ from featcache.records import EMBEDDING, CacheHeader, PromptSetName, layers_of
 from featcache.sources.groups import one_patient_code
 from featcache.store.container import Container
 from featcache.store.writer import Reserved, text_array
+from featcache.table.table import SPLITS, UNLABELLED, Skipped, Table, texts
+from featcache.table.twins import FINGERPRINT_BYTES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -109,7 +109,7 @@ class Cache(Container):
 
     def label_names(self) -> np.ndarray:
         """Each image's label as text; empty where it has none."""
-        return np.array([*self.classes, ""], object)[self.images.label]
+        return self.images.label_names
 
     @property
     def classes(self) -> list[str]:
@@ -121,23 +121,25 @@ class Cache(Container):
         return layers_of(self.header.encoders)
 
     @cached_property
-    def images(self) -> ImageTable:
+    def images(self) -> Table:
         paths = self.strings("images/path")
         count = len(paths)
         hashes, groups = self.strings("images/sha256", count), self.strings("images/group", count)
-        twins = {}
+        labels = self.indices("images/label", count, UNLABELLED, len(self.classes))
+        table = Table.of(
+            paths,
+            label=texts([*self.classes, ""])[labels],
+            split=self.strings("images/split", count),
+            group=[""] * count if one_patient_code(groups) else groups,
+            classes=self.classes,
+        ).with_hashes(hashes)
         if self.format_version > 1:
             self.expect("images/fingerprint", "u", count, FINGERPRINT_BYTES)
-            twins["fingerprint"] = self.read("images/fingerprint").astype(np.uint8)
-            twins["picture"] = hashes[self.indices("images/picture", count, 0, count)]
-        table = ImageTable(
-            path=paths,
-            sha256=hashes,
-            label=self.indices("images/label", count, UNLABELLED, len(self.classes)),
-            split=self.strings("images/split", count),
-            group=np.full(count, "", object) if one_patient_code(groups) else groups,
-            **twins,
-        )
+            table = replace(
+                table,
+                fingerprint=self.read("images/fingerprint").astype(np.uint8),
+                picture=hashes[self.indices("images/picture", count, 0, count)],
+            )
         if not set(table.split) <= {"", *SPLITS}:
             raise self.damaged("/images/split holds an unknown split")
         return table
@@ -224,7 +226,7 @@ def split_layers(
 
 def cache_arrays(
     layers: Mapping[str, int],
-    images: ImageTable,
+    images: Table,
     skipped: list[Skipped],
     views: ViewIndex,
     prompts: Mapping[PromptSetName, EmbeddedPrompts],

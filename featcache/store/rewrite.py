@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featcache.catalogue.table import ImageTable, Skipped
 from featcache.records import CacheHeader, PromptSetName, layer_prefix, layers_of
 from featcache.reporting import progress
 from featcache.store.cache import NO_VIEWS, Cache, EmbeddedPrompts, cache_arrays
 from featcache.store.writer import Reserved, new_container
+from featcache.table.table import Skipped, Table
 
 ROWS_AT_ONCE = 4096
 
@@ -52,7 +52,7 @@ def rewrite(
     cache: Cache,
     output: Path,
     header: CacheHeader,
-    images: ImageTable,
+    images: Table,
     skipped: list[Skipped],
     prompts: Mapping[PromptSetName, EmbeddedPrompts],
     still_wanted: Callable[[], bool] = lambda: True,

@@ -10,7 +10,7 @@ from adapters.episodes.draws import Sampler
 from adapters.episodes.noise import with_label_noise
 from adapters.episodes.partition import Partition
 from featcache import FeatcacheError
-from featcache.catalogue.table import ImageTable
+from featcache.table.table import Table
 
 LABELS = ["a", "b", "c"]
 
@@ -19,7 +19,10 @@ def table(rows):
     """rows: (content, label, split, group)."""
     content, label, split, group = (np.array(column, object) for column in zip(*rows, strict=True))
     hashes = np.array([hashlib.sha256(text.encode()).hexdigest() for text in content], object)
-    return ImageTable(content, hashes, label.astype(int), split, group)
+    names = [[*LABELS, ""][number] for number in label]
+    return Table.of(content, label=names, split=split, group=group, classes=LABELS).with_hashes(
+        hashes
+    )
 
 
 def plain(count, split=""):

@@ -87,7 +87,7 @@ def test_a_failed_write_is_not_taken_for_a_label(labeller, monkeypatch):
         raise FeatcacheError("No space left.")
 
     with monkeypatch.context() as patch, pytest.raises(FeatcacheError, match="No space"):
-        patch.setattr(featcache, "write_text", full)
+        patch.setattr("featcache.internal.write_text", full)
         labeller.record({0: "red"})
     labeller.record({1: "green"})
     assert list(saved(labeller.file).values()) == ["green"]

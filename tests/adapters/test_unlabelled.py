@@ -198,7 +198,7 @@ def test_an_image_beside_the_splits_joins_training_and_a_gap_keeps_a_group(tmp_p
         groups=["p", "q", "r", "r"],
     )
     (tmp_path / "l.csv").write_text("path,label,split,group\n3,b,,\n")
-    images, _ = internal.corrected_images(cache, [tmp_path / "l.csv"])
+    images = internal.table_for(cache, [tmp_path / "l.csv"])
     assert (images.split[3], images.group[3]) == ("train", "r") and images.leaking()[3]
 
 

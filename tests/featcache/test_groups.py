@@ -9,10 +9,10 @@ from PIL import Image
 import adapters
 import featcache
 from featcache import Cache, Columns, FeatcacheError
-from featcache.catalogue.twins import FINGERPRINT_BYTES, first_twins
 from featcache.pixels.fingerprint import fingerprint
 from featcache.records import SourceOptions
 from featcache.sources.source import read_source
+from featcache.table.twins import FINGERPRINT_BYTES, first_twins
 from tests.support.dicoms import STORED, dataset_of, written
 from tests.support.pictures import COLOURS, photograph, touch_images
 

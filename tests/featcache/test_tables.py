@@ -168,7 +168,7 @@ def test_corrections_and_predictions_read_the_same_tables(cache, images, tmp_pat
     (path := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
     named, paths = Columns("scan", "verdict"), ["test/red/testred0.png", "val/red/valred1.png"]
     with featcache.Cache(cache) as opened:
-        corrected = internal.corrected_images(opened, [path], named).images
+        corrected = internal.table_for(opened, [path], named)
         changed = corrected.label != opened.images.label
     assert sorted(corrected.path[changed]) == paths
     assert internal.QueryImages([path], images, named).paths == paths
@@ -178,7 +178,7 @@ def test_a_suggestion_that_is_not_filled_in_changes_nothing(cache, tmp_path, mes
     def unlabelled(header):
         (tmp_path / "t.csv").write_text(f"{header}\ntest/red/testred0.png,,blue,")
         with featcache.Cache(cache) as opened:
-            return (~internal.corrected_images(opened, [tmp_path / "t.csv"]).images.labelled).sum()
+            return (~internal.table_for(opened, [tmp_path / "t.csv"]).labelled).sum()
 
     assert unlabelled("path,label,guess,status") == 0 and "not reading" not in messages.text
     assert unlabelled("path,label,note,status") == 1

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from featcache.catalogue.census import take_census
-from featcache.catalogue.table import ImageTable
 from featcache.errors import FeatcacheError, name_some
 from featcache.limits import MAX_CLASSES, MAX_IMAGES, AnyPath, listed, refuse_past
 from featcache.outputs import check_outputs
@@ -29,6 +28,7 @@ from featcache.sharing.merging.tables import image_tables, joined_table
 from featcache.sources.source import check_spelling
 from featcache.store.cache import Cache, ViewIndex, cache_arrays
 from featcache.store.rewrite import Copy, write_copies
+from featcache.table.table import Table
 
 log = logging.getLogger(__name__)
 
@@ -147,9 +147,7 @@ def _encoders(caches: list[Cache]) -> list[EncoderInfo]:
     return distinct
 
 
-def _gather(
-    info: EncoderInfo, caches: list[Cache], tables: list[ImageTable], images: ImageTable
-) -> _Encoder:
+def _gather(info: EncoderInfo, caches: list[Cache], tables: list[Table], images: Table) -> _Encoder:
     """Takes each image's features under this encoder from the first cache that has them."""
     shares, wanted, layers = [], np.ones(len(images), bool), info.taps
     for cache, table in zip(caches, tables, strict=True):

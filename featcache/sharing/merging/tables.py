@@ -1,31 +1,26 @@
-"""Joins the caches' tables of images. An image is the same one wherever its hash is."""
+"""Joins the caches' tables. An image is the same one wherever its hash is."""
 
-from collections import defaultdict
+import logging
+from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from itertools import product
 
 import numpy as np
 
-from featcache.catalogue.table import UNLABELLED, ImageTable
 from featcache.errors import FeatcacheError, name_some
-from featcache.sharing.groups import comparable_groups
-from featcache.sources.source import check_splits
 from featcache.store.cache import Cache
+from featcache.store.patients import comparable_groups
+from featcache.table.table import NO_ROW, Table, check_splits
+
+log = logging.getLogger(__name__)
 
 CONFLICTS_LISTED = 50
 
-
-class _Row(NamedTuple):
-    path: str
-    sha256: str
-    label: str
-    split: str
-    group: str
-    fingerprint: bytes
+Roles = tuple[str, str, str]
+"""A row's label, split and patient."""
 
 
-def image_tables(caches: Sequence[Cache]) -> list[ImageTable]:
+def image_tables(caches: Sequence[Cache]) -> list[Table]:
     """Features from arrays have no file to hash, so they follow the image that has their path."""
     tables = []
     for cache in caches:
@@ -36,8 +31,7 @@ def image_tables(caches: Sequence[Cache]) -> list[ImageTable]:
             )
             leader = min([*others, cache], key=lambda c: _precedence(c, caches))
             hash_of = dict(zip(leader.images.path, leader.images.sha256, strict=True))
-            hashes = list(map(hash_of.get, images.path, images.sha256))
-            images = replace(images, sha256=np.array(hashes, object))
+            images = images.with_hashes(map(hash_of.get, images.path, images.sha256))
         tables.append(images)
     return tables
 
@@ -47,40 +41,23 @@ def _precedence(cache: Cache, caches: Sequence[Cache]) -> tuple[bool, int]:
 
 
 def joined_table(
-    caches: Sequence[Cache], tables: list[ImageTable], labels: list[str], separate_patients: bool
-) -> tuple[ImageTable, str]:
-    """The merged images, whose labels index `labels`; and the name of the key behind their groups."""
+    caches: Sequence[Cache], tables: list[Table], classes: list[str], separate_patients: bool
+) -> tuple[Table, str]:
+    """The merged images, and the name of the key behind their groups."""
     groups, group_key = comparable_groups(caches, tables, separate_patients)
-    folders = _folders(caches, tables)
-    each = [
-        _rows(cache, replace(table, path=folder + table.path, group=group))
-        for cache, table, folder, group in zip(caches, tables, folders, groups, strict=True)
+    tables = [
+        table.with_cells(path=folder + table.path, group=group)
+        for table, folder, group in zip(tables, _folders(caches, tables), groups, strict=True)
     ]
-    _refuse_conflicts(caches, each)
-
-    rows: list[_Row] = []
-    for own in each:
-        _add(rows, own)
-    check_splits([(row.path, row.split) for row in rows if row.label], "The merged cache")
-    path, sha256, label, split, group = (
-        np.array([row[column] for row in rows], object) for column in range(5)
-    )
-    number = {"": UNLABELLED} | {name: at for at, name in enumerate(labels)}
-    prints = np.frombuffer(b"".join(row.fingerprint for row in rows), np.uint8).reshape(
-        len(rows), -1
-    )
-    numbers = np.array([number[name] for name in label])
-    return ImageTable(
-        path, sha256, numbers, split, group, fingerprint=prints
-    ).with_twins(), group_key
+    _refuse_conflicts(caches, tables)
+    merged = tables[0]
+    for later in tables[1:]:
+        merged = _with_rows_of(merged, later)
+    check_splits(merged, "The merged cache")
+    return merged.with_classes(classes).with_twins(), group_key
 
 
-def _rows(cache: Cache, table: ImageTable) -> list[_Row]:
-    columns = table.path, table.sha256, cache.label_names(), table.split, table.group
-    return list(map(_Row, *columns, map(bytes, table.fingerprint)))
-
-
-def _folders(caches: Sequence[Cache], tables: list[ImageTable]) -> list[str]:
+def _folders(caches: Sequence[Cache], tables: list[Table]) -> list[str]:
     """Where one path names two images, as at two sites, each cache's paths go under its name."""
     named = {pair for table in tables for pair in zip(table.path, table.sha256, strict=True)}
     if len(named) == len({path for path, _ in named}):
@@ -89,15 +66,15 @@ def _folders(caches: Sequence[Cache], tables: list[ImageTable]) -> list[str]:
     return [f"{s}/" if stems.count(s) == 1 else f"{s}-{at}/" for at, s in enumerate(stems, 1)]
 
 
-def _refuse_conflicts(caches: Sequence[Cache], each: list[list[_Row]]) -> None:
+def _refuse_conflicts(caches: Sequence[Cache], tables: list[Table]) -> None:
     """One cache may already file a picture under two labels. Another must then not add a third."""
     known: dict[str, tuple[Cache, set[str]]] = {}
     conflicts = []
-    for cache, rows in zip(caches, each, strict=True):
-        labels, paths = defaultdict(set), {}
-        for row in filter(lambda row: row.label, rows):
-            labels[row.sha256].add(row.label)
-            paths[row.sha256] = row.path
+    for cache, table in zip(caches, tables, strict=True):
+        labelled = table.take(table.labelled)
+        labels, paths = defaultdict(set), dict(zip(labelled.sha256, labelled.path, strict=True))
+        for sha256, label in zip(labelled.sha256, labelled.label_names, strict=True):
+            labels[sha256].add(label)
         for sha256, own in labels.items():
             first, earlier = known.setdefault(sha256, (cache, own))
             if not (own <= earlier or earlier <= own):
@@ -106,35 +83,63 @@ def _refuse_conflicts(caches: Sequence[Cache], each: list[list[_Row]]) -> None:
                     f"{name_some(sorted(own))} in {cache.path}"
                 )
     if conflicts:
-        rest = len(conflicts) - CONFLICTS_LISTED
-        lines = conflicts[:CONFLICTS_LISTED] + [f"and {rest:,} more"] * (rest > 0)
+        lines = conflicts[:CONFLICTS_LISTED]
+        if len(conflicts) > len(lines):
+            lines.append(f"and {len(conflicts) - len(lines):,} more")
         raise FeatcacheError(
             f"The caches disagree on the labels of {len(conflicts):,} images. Mend them at the "
             "source, and `extract()` again, which encodes nothing.\n  " + "\n  ".join(lines)
         )
 
 
-def _add(rows: list[_Row], later: list[_Row]) -> None:
-    """A row that agrees with an earlier one fills its blanks. Any other stays, as a copy of it."""
-    unmatched = defaultdict(list)
-    for at, row in enumerate(rows):
-        unmatched[row.sha256].append(at)
-    for row in later:
-        agreeing = [at for at in unmatched[row.sha256] if _agree(rows[at], row)]
-        if not agreeing:
-            rows.append(row)
-            continue
-        at = min(agreeing, key=lambda at: rows[at].path != row.path)
-        unmatched[row.sha256].remove(at)
-        earlier = rows[at]
-        rows[at] = earlier._replace(
-            label=earlier.label or row.label,
-            split=earlier.split or row.split,
-            group=earlier.group or row.group,
-            fingerprint=earlier.fingerprint if any(earlier.fingerprint) else row.fingerprint,
-        )
+def _with_rows_of(earlier: Table, later: Table) -> Table:
+    """A later row that agrees with an earlier one fills its gaps. Any other is added, as a copy."""
+    partner = _partners(earlier, later)
+    paired = np.flatnonzero(partner != NO_ROW)
+    both = Table.joined([earlier, later]).with_twins()  # either may lack the fingerprint
+    # Each pair is one image, and every other row an image of its own.
+    image = np.arange(len(both))
+    image[len(earlier) + partner[paired]] = paired
+    both, differing = both.without_disagreements(image)
+    if differing:
+        log.warning(f"Emptied the cells of {name_some(differing)} on which the caches disagree.")
+
+    partner_in_both = np.full(len(both), NO_ROW)
+    partner_in_both[paired] = len(earlier) + partner[paired]
+    filled = both.overlay(both, partner_in_both)
+    return filled.take(image == np.arange(len(both)))
 
 
-def _agree(one: _Row, other: _Row) -> bool:
-    pairs = (one.label, other.label), (one.split, other.split), (one.group, other.group)
-    return all(ours == theirs or not ours or not theirs for ours, theirs in pairs)
+def _partners(earlier: Table, later: Table) -> np.ndarray:
+    """For each earlier row, a later row of the same file that contradicts none of its roles.
+
+    A blank tile can have a million copies, so rows are never compared two by two. They are sorted
+    by which roles they have filled, and two such kinds are joined on the roles that both have.
+    """
+    partner, is_taken = np.full(len(earlier), NO_ROW), np.zeros(len(later), bool)
+    our_kinds, their_kinds = _by_filled_roles(earlier), _by_filled_roles(later)
+    for needs_same_path, ours, theirs in product((True, False), our_kinds, their_kinds):
+        shared = [at for at in ours if at in theirs]
+        waiting: dict[object, deque[int]] = defaultdict(deque)
+        for row, roles in their_kinds[theirs]:
+            if not is_taken[row]:
+                waiting[_key(later, row, roles, shared, needs_same_path)].append(row)
+        for row, roles in our_kinds[ours]:
+            candidates = waiting.get(_key(earlier, row, roles, shared, needs_same_path))
+            if candidates and partner[row] == NO_ROW:
+                partner[row] = candidates.popleft()
+                is_taken[partner[row]] = True
+    return partner
+
+
+def _by_filled_roles(table: Table) -> dict[tuple[int, ...], list[tuple[int, Roles]]]:
+    """The rows and their roles, by the positions of the roles that are filled; the fullest first."""
+    kinds = defaultdict(list)
+    for row, roles in enumerate(zip(table.label_names, table.split, table.patient, strict=True)):
+        kinds[tuple(at for at, cell in enumerate(roles) if cell)].append((row, roles))
+    return {filled: kinds[filled] for filled in sorted(kinds, key=len, reverse=True)}
+
+
+def _key(table: Table, row: int, roles: Roles, shared: list[int], with_path: bool) -> object:
+    path = table.path[row] if with_path else None
+    return table.sha256[row], path, *(roles[at] for at in shared)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from featcache.catalogue.table import UNLABELLED, ImageTable
 from featcache.errors import FeatcacheError
 from featcache.outputs import check_outputs
 from featcache.records import EMBEDDING, CacheHeader, DatasetInfo, EncoderInfo, Identity
@@ -19,6 +18,7 @@ from featcache.sources.names import split_named
 from featcache.sources.source import check_listing, class_names
 from featcache.store.cache import NO_VIEWS, Cache, cache_arrays
 from featcache.store.writer import new_container
+from featcache.table.table import Table
 from featcache.textfiles import validated
 
 FLOAT16 = np.finfo(np.float16)
@@ -79,15 +79,9 @@ def from_arrays(
     split = np.array([split_named(name) or "" for name in split], object)
     listing = Listing(Path(), list(map(Entry, names, texts, split, group)))
     check_listing(listing, target)
-    index = {label: at for at, label in enumerate(listing.labels)}
     rows = (b"".join(values[row].tobytes() for values in layers.values()) for row in range(count))
-    images = ImageTable(
-        path=names,
-        sha256=np.array([hashlib.sha256(row).hexdigest() for row in rows], object),
-        label=np.array([index.get(label, UNLABELLED) for label in texts]),
-        split=split,
-        group=group,
-    )
+    images = Table.of(names, label=texts, split=split, group=group)
+    images = images.with_hashes(hashlib.sha256(row).hexdigest() for row in rows)
     dataset = DatasetInfo(name=target.stem, classes=class_names(listing, {}, target))
     header = CacheHeader(dataset=dataset, encoder=info, prompts={})
     arrays = cache_arrays(info.taps, images, [], NO_VIEWS, {}, {})

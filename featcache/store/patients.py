@@ -12,14 +12,14 @@ from dataclasses import replace
 import numpy as np
 
 from featcache import home
-from featcache.catalogue.table import ImageTable
 from featcache.errors import FeatcacheError, name_some
 from featcache.store.cache import Cache
+from featcache.table.table import Table
 
 FORMAT_1_CODE = re.compile(r"group-[0-9a-f]{12}-\d+")
 
 
-def coded_groups(cache: Cache, images: ImageTable) -> tuple[np.ndarray, str]:
+def coded_groups(cache: Cache, images: Table) -> tuple[np.ndarray, str]:
     """The groups of `images`, which are `cache`'s, as codes; and a name for the key behind them."""
     if key_name := group_key_of(cache):
         return images.group, key_name
@@ -43,7 +43,7 @@ def group_key_of(cache: Cache) -> str:
 
 
 def comparable_groups(
-    caches: Sequence[Cache], tables: Sequence[ImageTable], separate_patients: bool
+    caches: Sequence[Cache], tables: Sequence[Table], separate_patients: bool
 ) -> tuple[list[np.ndarray], str]:
     """Each table's groups, equal only for the same patient; and the name of any key behind them."""
     if separate_patients:  # each cache's own groups still hold, so they are only told apart
@@ -66,7 +66,7 @@ def comparable_groups(
 
 
 def shared_images(
-    cache: Cache, images: ImageTable, other: Cache, others: ImageTable, separate_patients: bool
+    cache: Cache, images: Table, other: Cache, others: Table, separate_patients: bool
 ) -> np.ndarray:
     """Mask of the `images` of `cache` that share a picture or a patient with `others` of `other`."""
     (ours, theirs), _ = comparable_groups([cache, other], [images, others], separate_patients)

@@ -1,0 +1,1 @@
+"""The table that a command works on: the cache's, with `labels`, `target` and `where` applied."""

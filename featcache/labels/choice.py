@@ -1,0 +1,165 @@
+"""`table_for`: the one way from a cache and a command's options to the table that it works on."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from featcache.errors import FeatcacheError, name_some
+from featcache.labels.names import same_but_for_case
+from featcache.labels.tables import LabelsTable, laid_over, read_labels
+from featcache.limits import MAX_CLASSES, AnyPath, listed, refuse_past
+from featcache.records import Columns
+from featcache.sources.tables import labels as source_labels
+from featcache.store.cache import Cache
+from featcache.table.spelling import natural_order, visible
+from featcache.table.table import UNLABELLED, Table, check_splits, member
+
+log = logging.getLogger(__name__)
+
+Where = Mapping[str, object] | str | Sequence[str] | None
+"""{"view": ["PA", "AP"]}, or "view=PA,AP", or several such texts. A row must meet them all."""
+
+VALUES_LISTED = 20
+
+
+def table_for(
+    cache: Cache,
+    labels: Sequence[AnyPath] = (),
+    columns: Columns = Columns(),
+    target: str | None = None,
+    where: Where = None,
+) -> Table:
+    """The cache's table, as a command's options change it. It has the cache's rows, in order.
+
+    Args:
+        labels: Tables to lay over the cache's, in turn.
+        columns: How to read those tables. `finding` and `several` apply to a `target`, if any.
+        target: The column that gives the labels, in place of the cache's own.
+        where: The rows to pick. The others are neither `picked` nor `labelled`.
+    """
+    conditions = _conditions(where)
+    tables = _read(cache, list(map(Path, labels)), columns, target)
+    _require_some_use(tables, [*listed(target), *(name for name, _ in conditions)])
+    images = cache.images
+    for table in tables:
+        images = laid_over(images, table, cache)
+    picked = _picked(images, conditions, cache.path)
+    if target is not None:
+        images = _labelled_by(images, column_named(images, target, cache.path), columns, cache.path)
+    images = _with_new_labels_in_training(images, cache.images)
+    check_splits(images, name_some(labels) or cache.path)
+    return replace(images, picked=picked)
+
+
+def column_named(images: Table, name: str, where: object) -> str:
+    """The table's own name for a column, or an error that lists them."""
+    names = [known for known, cells in images.cells.items() if any(cells)]
+    if found := same_but_for_case(name, list(images.cells)):
+        return found
+    raise FeatcacheError(
+        f"{where} has no column {name!r}. It has {name_some(names, VALUES_LISTED) or 'none'}. Bring "
+        "another in a table of `labels`."
+    )
+
+
+def _read(
+    cache: Cache, paths: list[Path], columns: Columns, target: str | None
+) -> list[LabelsTable]:
+    """The `labels` tables. An option for which there is no table is refused."""
+    if target is not None:
+        if columns.label:
+            raise FeatcacheError("`target` and `columns.label` both name the labels. Give one.")
+        columns = replace(columns, finding=None, several=None)
+    tables = [read_labels(cache, path, columns, with_labels=target is None) for path in paths]
+    has_labels = any("label" in each.table.stated for each in tables)
+    for name, value in vars(columns).items():
+        if value and name in ("finding", "several") and not has_labels:
+            raise FeatcacheError(
+                f"`columns.{name}` needs labels to work on. Give a table of `labels`, or name one of "
+                "the cache's columns with `target`; `target=label` is its own labels."
+            )
+        if value and not tables:
+            raise FeatcacheError(f"`columns.{name}` is for a table of `labels`, and none is given.")
+    return tables
+
+
+def _require_some_use(tables: list[LabelsTable], wanted: list[str]) -> None:
+    """A table's labels may be under a name that featcache does not know."""
+    for path, table, _, _ in tables:
+        is_wanted = any(same_but_for_case(name, list(table.columns)) for name in wanted)
+        if not table.stated and not is_wanted:
+            raise FeatcacheError(
+                f"{path} has none of the columns label, split and group. Name one with "
+                "`columns.label` or `target`."
+            )
+        if table.columns and "label" not in table.stated and not is_wanted:
+            log.warning(f"{path}: no labels are read from the columns {name_some(table.columns)}.")
+
+
+def _conditions(where: Where) -> list[tuple[str, object]]:
+    """(column, its wanted values)."""
+    if isinstance(where, Mapping):
+        return list(where.items())
+    conditions: list[tuple[str, object]] = []
+    for text in listed(where):
+        name, equals, values = str(text).partition("=")
+        if not equals:
+            raise FeatcacheError(f"`where` takes COLUMN=A,B, and {text!r} has no '='.")
+        conditions.append((name.strip(), values))
+    return conditions
+
+
+def _picked(images: Table, conditions: list[tuple[str, object]], where: Path) -> np.ndarray:
+    picked = np.ones(len(images), bool)
+    for name, wanted in conditions:
+        cells = images.column(column_named(images, name, where))
+        picked &= member(cells, _values_meant(wanted, set(cells), f"{where}: the column {name!r}"))
+    if not picked.any():
+        raise FeatcacheError(f"No row of {where} meets all the conditions of `where`.")
+    if conditions:
+        log.info(f"`where` picks {picked.sum():,} of {len(images):,} images.")
+    return picked
+
+
+def _values_meant(wanted: object, present: set[str], where: str) -> Iterable[str]:
+    """Those of a column's values that were asked for, whatever their case, and 2.0 as well as 2."""
+
+    def plain(value: object) -> str:
+        return re.sub(r"^(-?\d+)\.0+$", r"\1", visible(str(value)).strip().casefold())
+
+    known = set(map(plain, present))
+    if isinstance(wanted, str) and plain(wanted) not in known:  # a value may hold a comma itself
+        wanted = wanted.split(",")
+    if unknown := [value for value in listed(wanted) if plain(value) not in known]:
+        values = name_some(sorted(present - {""}, key=natural_order), VALUES_LISTED)
+        raise FeatcacheError(f"{where} has no value {name_some(unknown)}. It has {values}.")
+    asked = set(map(plain, listed(wanted)))
+    return [value for value in present if plain(value) in asked]
+
+
+def _labelled_by(images: Table, column: str, choice: Columns, cache_path: Path) -> Table:
+    """The table with that column's values as its only labels and classes."""
+    where = f"{cache_path}, column {column!r}"
+    cleaned, notes = source_labels.cleaned_labels(list(images.column(column)), ())
+    found = source_labels.one_label_each(
+        source_labels.findings_in_labels(cleaned, ()), choice, where
+    )
+    labels = [label or "" for label in found]
+    for note in notes:
+        log.warning(f"{where}: {note}")
+    images = images.with_cells(label=labels).with_classes(())
+    refuse_past(MAX_CLASSES, len(images.classes), "classes", where)
+    return images
+
+
+def _with_new_labels_in_training(images: Table, stored: Table) -> Table:
+    """An image that lay beside the splits was labelled in order to be trained on."""
+    has_label = images.label != UNLABELLED
+    if not any(images.split[has_label]):
+        return images
+    joining = has_label & ~stored.labelled & (images.split == "")
+    return images.with_cells(split=np.where(joining, "train", images.split))

@@ -1,0 +1,156 @@
+"""Lays a `labels` table over a cache's own, with no images at hand."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from featcache.errors import FeatcacheError, name_some
+from featcache.labels.names import finder_of, likely_slip_for, same_but_for_case, stored_as
+from featcache.limits import MAX_CLASSES, refuse_past
+from featcache.records import Columns, SourceOptions
+from featcache.sources.layouts.tables import read_label_table
+from featcache.store.cache import Cache
+from featcache.table.spelling import natural_order
+from featcache.table.table import NO_ROW, ROLES, Table, member, rows_of
+
+log = logging.getLogger(__name__)
+
+HARDLY_ANY = 0.1
+
+
+class LabelsTable(NamedTuple):
+    """A `labels` table, with the cache's names for its paths.
+
+    One `to_fill_in` was written by `suggest`, so an empty cell in it is no answer yet.
+    """
+
+    path: Path
+    table: Table
+    notes: list[str]
+    to_fill_in: bool
+
+
+def read_labels(cache: Cache, path: Path, given: Columns, with_labels: bool) -> LabelsTable:
+    """Read a table. What `extract` was told of its columns need not be said again."""
+    said = cache.header.dataset.source or SourceOptions()
+    finder, known = finder_of(cache), set(cache.images.path)
+
+    def read(before: Columns, find_groups: bool = True) -> LabelsTable:
+        try:
+            found = read_label_table(
+                path,
+                given,
+                before=before,
+                find_groups=find_groups,
+                finder=finder,
+                classes=cache.classes,
+            )
+        except FeatcacheError:
+            if find_groups and said.groups == "none":  # the answer to a question about groups
+                return read(before, find_groups=False)
+            raise
+        entries = [*found.entries, *found.set_aside]
+        cells = {role: [getattr(entry, role) for entry in entries] for role in found.present}
+        table = Table.of([entry.path for entry in entries]).with_cells(**cells)
+        table = table.with_cells(path=[stored_as(typed, known) for typed in table.path])
+        return LabelsTable(path, table, found.notes, found.to_fill_in)
+
+    # These two rewrite labels, so they hold only for the table that they were given for.
+    names_alone = replace(said.columns, finding=None, several=None)
+    if with_labels and said.columns != names_alone:
+        with suppress(FeatcacheError):
+            as_extracted = read(said.columns)
+            if _gave_the_labels(as_extracted.table, cache.images):
+                return as_extracted
+    return read(names_alone)
+
+
+def laid_over(images: Table, labels: LabelsTable, cache: Cache) -> Table:
+    """The images with that table's cells. Rows and columns that it leaves out stay as they are."""
+    for note in labels.notes:
+        log.warning(f"{labels.path}: {note}")
+    top = _rows_in_cache(labels.table, cache, labels.path)
+    if "label" in top.stated:
+        top = _in_known_spelling(top, images.classes, labels.path)
+    top, rows = _matched(top, images, labels.path)
+    # An empty split or group never counts, since a gap must not part a patient's images.
+    clearing = () if labels.to_fill_in else ("label", *top.columns)
+    changed = images.overlay(top, rows, clearing)
+    if counts := [
+        f"{(changed.column(role) != images.column(role)).sum()} {role}s"
+        for role in sorted(top.stated)
+    ]:
+        log.info(f"{labels.path} changes {', '.join(counts)}.")
+    return changed
+
+
+def _gave_the_labels(table: Table, images: Table) -> bool:
+    """Whether most of the cache's labels are in the table. A few may have been corrected since."""
+    labelled = images.take(images.labelled)
+    ours = zip(labelled.path, labelled.label_names, strict=True)
+    found = rows_of(ours, zip(table.path, table.label_names, strict=True)) != NO_ROW
+    return bool(found.sum() > len(labelled) / 2)
+
+
+def _rows_in_cache(table: Table, cache: Cache, where: Path) -> Table:
+    held = member(table.path, cache.images.path)
+    unknown = table.path[~held & ~member(table.path, (file.path for file in cache.skipped))]
+    if len(unknown) and held.sum() < HARDLY_ANY * min(len(table), len(cache.images)):
+        raise FeatcacheError(
+            f"{where}: {cache.path} holds no image {name_some(unknown, 3)}. Its paths look like "
+            f"{cache.images.path[0]!r}."
+        )
+    if len(unknown):
+        log.warning(
+            f"{where}: {len(unknown):,} of its {len(table):,} rows are for images that {cache.path} "
+            f"lacks ({name_some(unknown, 3)})."
+        )
+    return table.take(held)
+
+
+def _in_known_spelling(table: Table, known: tuple[str, ...], where: Path) -> Table:
+    """Labels take the case of the classes that exist. A slip of the pen is not a new class."""
+    classes, found = list(known), set(table.label_names)
+    refuse_past(MAX_CLASSES, len(found.union(known)), "classes", where)
+    spelling = {label: label for label in found}
+    for label in sorted(found - {"", *known}, key=natural_order):
+        if same := same_but_for_case(label, classes):
+            spelling[label] = same
+        elif meant := likely_slip_for(label, known):
+            raise FeatcacheError(
+                f"{where}: there is no class {label!r}. Did you mean {meant!r}? If it is a new "
+                "class, add it with `add_prompts()` and `classes`."
+            )
+        else:
+            classes.append(label)
+    if added := classes[len(known) :]:
+        log.warning(f"{where} brings the new classes {name_some(added)}.")
+    return table.with_cells(label=[spelling[label] for label in table.label_names])
+
+
+def _matched(top: Table, images: Table, where: Path) -> tuple[Table, np.ndarray]:
+    """`top`, and its row for each of the images.
+
+    A path may be listed again. Descriptive cells that then differ become empty. The label, split
+    and group may differ only as they do in the cache, which has a row for each.
+    """
+    last_listing = rows_of(top.path, top.path)
+    top, differing = top.without_disagreements(last_listing)
+    if differing:
+        log.warning(f"{where}: images that are listed twice differ in {name_some(differing)}.")
+    rows = rows_of(images.path, top.path)
+    roles = [role for role in ROLES if role in top.stated]
+    theirs = list(zip(top.path, *map(top.column, roles), strict=True))
+    unclear = {
+        top.path[row] for row, last in enumerate(last_listing) if theirs[row] != theirs[last]
+    }
+    if not unclear:
+        return top, rows
+    ours = list(zip(images.path, *map(images.column, roles), strict=True))
+    if unlike := unclear & {path for path, *_ in set(theirs) ^ set(ours)}:
+        raise FeatcacheError(f"{where} lists {min(unlike)} twice, with different values.")
+    return top, np.where(member(images.path, unclear), rows_of(ours, theirs), rows)

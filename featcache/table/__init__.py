@@ -1,0 +1,1 @@
+"""What is known of each image, and which images must stay together."""
