@@ -45,8 +45,8 @@ def add_threshold(model: Model, dataset: Dataset, label: int, sensitivity: float
     threshold = Threshold(label=model.classes[label], sensitivity=sensitivity, log_odds=cut)
     model.description = model.description.model_copy(update={"threshold": threshold})
     if not model.adapter.needs.labels:  # even zero-shot has now learnt from those images
-        model.trace = internal.Trace.of(
-            dataset.cache, dataset.images.take(model.held_out_scores.rows)
+        model.trace = internal.Trace.of_training(
+            dataset.cache, dataset.images, model.held_out_scores.rows
         )
 
 

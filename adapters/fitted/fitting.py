@@ -205,7 +205,7 @@ def _trace(dataset: Dataset, episode: Episode, needs: Needs) -> internal.Trace:
     shown = [episode.fitted_rows, episode.validation] if needs.labels else [NO_ROWS]
     if needs.pool:
         shown.append(episode.pool)
-    return internal.Trace.of(dataset.cache, dataset.images.take(np.concatenate(shown)))
+    return internal.Trace.of_training(dataset.cache, dataset.images, np.concatenate(shown))
 
 
 def _familiarity(dataset: Dataset, episode: Episode, needs: Needs) -> Familiarity | None:

@@ -147,7 +147,8 @@ def read_model(path: Path, device: torch.device, method: MethodArgument | None =
 
 def _arrays(kind: Any, state: dict[str, Tensor], path: Path) -> Any:
     """As the named tuple `kind`; None in a file of format 1."""
-    if state and set(state) != set(kind._fields):
+    required = set(kind._fields) - set(kind._field_defaults)
+    if state and not required <= set(state) <= set(kind._fields):
         raise FeatcacheError(f"{path} is damaged: its {kind.__name__} is incomplete.")
     return kind(**{name: values.cpu().numpy() for name, values in state.items()}) if state else None
 

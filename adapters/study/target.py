@@ -49,5 +49,6 @@ def outside_target(source: Dataset, other: Dataset, separate_patients: bool) -> 
         log.info(
             f"Scoring on the {len(other.labels)} of {len(source.labels)} classes in {theirs.path}."
         )
-    barred = shared_images(ours, source.images, theirs, images.take(rows), separate_patients)
+    tested = images.take(images.overlapping(np.isin(np.arange(len(images)), rows)))
+    barred = shared_images(ours, source.images, theirs, tested, separate_patients)
     return Target(other, rows, [column_of[label] for label in other.labels], barred)

@@ -69,7 +69,7 @@ def dataset_info(
 ) -> DatasetInfo:
     info: dict[str, Any] = {"name": source.name}
     if before:
-        info = before.dataset.model_dump(exclude={"group_key"})
+        info = before.dataset.model_dump()
     if manifest := source.manifest:
         info |= manifest.model_dump(include={"settings", "settings_with_validation"})
         info["modality"] = info.get("modality") or manifest.modality

@@ -15,6 +15,7 @@ from featcache.limits import MAX_CLASSES, AnyPath, listed, refuse_past
 from featcache.records import Columns
 from featcache.sources.tables import labels as source_labels
 from featcache.store.cache import Cache
+from featcache.store.patients import in_own_naming
 from featcache.table.spelling import natural_order, visible
 from featcache.table.table import UNLABELLED, Table, check_splits, member
 
@@ -47,6 +48,8 @@ def table_for(
     images = cache.images
     for table in tables:
         images = laid_over(images, table, cache)
+    if any("group" in each.table.stated for each in tables):
+        images = in_own_naming(cache, images)
     picked = _picked(images, conditions, cache.path)
     if target is not None:
         images = _labelled_by(images, column_named(images, target, cache.path), columns, cache.path)

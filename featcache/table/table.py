@@ -1,5 +1,6 @@
 """The one table of images. Sources are read into it, and a cache's rows align on it."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -100,6 +101,11 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.path)
+
+    @property
+    def digest(self) -> str:
+        """Stands for the set of files, whatever their names and order."""
+        return hashlib.sha256("".join(sorted(set(self.sha256))).encode()).hexdigest()
 
     def holds_the_same(self, other: "Table") -> bool:
         """Whether the two would be stored alike."""
