@@ -1,7 +1,7 @@
 """A cache of any size. As in a real one, the classes overlap, and the layers say much the same."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +9,9 @@ import torch
 
 from featcache.extraction.arrays import encoder_from_elsewhere
 from featcache.records import CacheHeader, ClassName, DatasetInfo, EncoderInfo, PromptInfo
-from featcache.store.cache import NO_VIEWS, EmbeddedPrompts, cache_arrays
-from featcache.store.writer import new_container
+from featcache.store import contents
+from featcache.store.cache import EmbeddedPrompts
+from featcache.store.contents import Block, Contents
 from featcache.table.table import Table
 
 RESNET_50 = {"embedding": 1024} | {
@@ -62,11 +63,13 @@ def write_cache(
         encoder=encoder_of(layers),
         prompts=dict.fromkeys(prompts, PromptInfo(origin="default")),
     )
-    arrays = cache_arrays(layers, images, [], NO_VIEWS, prompts, {})
-    with new_container(path, "cache", header, arrays) as writer:
+
+    def blocks() -> Iterator[Block]:
         for layer, width in layers.items():
             for rows in torch.arange(len(labels)).split(2048):
                 values = torch.randn(len(rows), width, generator=generator).mul_(NOISE)
                 values.addmm_(factors[rows], loadings[layer]).add_(2)
-                writer.put(f"visual/{layer}", rows.numpy(), values.half().numpy())
+                yield Block(f"visual/{layer}", rows.numpy(), values.half().numpy())
+
+    contents.write_cache(path, Contents(header, images, prompts=prompts), blocks())
     return path

@@ -17,6 +17,7 @@ from .extraction.token_maps import TokenMaps as TokenMaps
 from .kernels import dot_products as dot_products
 from .labels.choice import Where as Where
 from .labels.choice import table_for as table_for
+from .labels.choice import texts_for as texts_for
 from .labels.names import likely_slip_for as likely_slip_for
 from .labels.names import paths_in as paths_in
 from .labels.names import same_but_for_case as same_but_for_case
@@ -35,6 +36,7 @@ from .sources.datasets.manifests import Manifest as Manifest
 from .sources.datasets.manifests import is_public as is_public
 from .sources.datasets.manifests import shipped_manifest as shipped_manifest
 from .sources.names import readable as readable
+from .store.cache import ClassTexts as ClassTexts
 from .store.container import Container as Container
 from .store.container import stamp_of as stamp_of
 from .store.patients import shared_images as shared_images

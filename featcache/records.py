@@ -77,6 +77,7 @@ class SourceOptions(Record):
     wording: dict[str, str] = {}
     resize: Resize | None = None
     labelled_by_table: bool = False
+    keep_columns: list[str] | None = None  # further ones to keep; if it is empty, none is kept
 
 
 class DatasetInfo(Record):
@@ -246,8 +247,16 @@ class Provenance(Record):
     ordinary_pictures: bool = False
 
 
+class TargetInfo(Record):
+    """The classes of another column than the labels, and their prompts."""
+
+    column: str
+    classes: list[ClassName] = Field(max_length=MAX_CLASSES)
+    prompts: dict[PromptSetName, PromptInfo]
+
+
 class CacheHeader(Record):
-    """The prompts and the head belong to the first encoder."""
+    """The prompts and the head belong to the first encoder. `columns` are the descriptive ones."""
 
     dataset: DatasetInfo
     encoder: EncoderInfo
@@ -255,6 +264,8 @@ class CacheHeader(Record):
     views: ViewInfo = ViewInfo()
     prompts: dict[PromptSetName, PromptInfo]
     provenance: list[Provenance] = []
+    columns: list[str] = []
+    targets: list[TargetInfo] = []
 
     @property
     def encoders(self) -> list[EncoderInfo]:

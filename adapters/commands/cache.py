@@ -34,7 +34,10 @@ from adapters.commands.app import (
     output_option,
     say,
 )
-from adapters.commands.values import class_names, numbers, pairs
+
+Wording = Annotated[
+    list[str] | None, option(TEXT, "A class's words in prompts.", metavar="LABEL=WORDS")
+]
 
 
 @command(CACHE, "extract scans/ -o scans.h5", "extract labels.csv --dry-run --preview seen.png")
@@ -56,6 +59,15 @@ def extract(
         Literal["auto", "folders", "none"] | None,
         option(SOURCE, "folders: each folder in a class is a patient. none: there are no groups."),
     ] = None,
+    keep_columns: Annotated[
+        Text,
+        option(
+            SOURCE,
+            "Further columns of the table to keep.",
+            metavar="A,B|none",
+            default="those with few values",
+        ),
+    ] = None,
     train_per_class: Annotated[
         Count, option(SOURCE, "Keep so many training images per class; 0 keeps all.")
     ] = None,
@@ -73,15 +85,13 @@ def extract(
         Text, option(ENCODER, "The tag whose settings a checkpoint shares.")
     ] = None,
     prompts: PromptFiles = None,
-    wording: Annotated[
-        list[str] | None, option(TEXT, "A class's words in prompts.", metavar="LABEL=WORDS")
-    ] = None,
+    wording: Wording = None,
     bands: Annotated[
         Text, option(PIXELS, "Bands to show, counted from 1.", metavar="R,G,B")
     ] = None,
-    value_range: Annotated[
+    range: Annotated[
         Text,
-        option(PIXELS, "Values shown as black and white, past 8 bits.", "--range", metavar="LO,HI"),
+        option(PIXELS, "Values shown as black and white, past 8 bits.", metavar="LO,HI"),
     ] = None,
     window: Annotated[Text, option(PIXELS, "DICOM window centre and width.", metavar="C,W")] = None,
     resize: Annotated[
@@ -110,41 +120,10 @@ def extract(
     ] = None,
 ) -> None:
     """Encode images and prompts into one cache. The same command resumes and updates it."""
+    options = dict(locals())  # the library's have the same names, and take the same text
     from adapters.commands.cache_summaries import extraction_summary
 
-    result = featcache.extract(
-        source,
-        output,
-        model=model,
-        tuned_from=tuned_from,
-        root=root,
-        name=name,
-        modality=modality,
-        classes=class_names(classes),
-        prompts=prompts or (),
-        wording=pairs(wording, "--wording"),
-        views=views,
-        test_views=test_views,
-        view_area=numbers(view_area, "--view-area"),
-        train_per_class=train_per_class,
-        exclude=exclude,
-        keep_masks=keep_masks,
-        columns=columns,
-        groups=groups,
-        bands=numbers(bands, "--bands", int),
-        range=numbers(value_range, "--range"),
-        window=numbers(window, "--window"),
-        resize=resize,
-        device=device,
-        precision=precision,
-        batch_size=batch_size,
-        workers=workers,
-        shard=shard,
-        overwrite=overwrite,
-        drop_missing=drop_missing,
-        dry_run=dry_run,
-        preview=preview,
-    )
+    result = featcache.extract(**options)
     if result.size:
         say(extraction_summary(result.census, result.output, result.size))
 
@@ -154,6 +133,10 @@ def prompts(
     cache: CachePath,
     prompts: PromptFiles = None,
     classes: Classes = None,
+    wording: Wording = None,
+    target: Annotated[
+        Text, option(SOURCE, "Write for this column's classes, not the labels'.", metavar="COLUMN")
+    ] = None,
     llm: Annotated[
         Text,
         option(
@@ -178,33 +161,22 @@ def prompts(
     device: Device = "auto",
 ) -> None:
     """Add classes, or prompt sets from files or from a language model. Needs no images."""
-    counts = featcache.add_prompts(
-        cache,
-        prompts or (),
-        classes=class_names(classes),
-        llm=llm,
-        llm_model=llm_model,
-        save=save,
-        confusers=confusers,
-        descriptions=descriptions,
-        timeout=timeout,
-        model=model,
-        device=device,
-    )
+    counts = featcache.add_prompts(**locals())
     sets = ", ".join(f"{count:,} {name}" for name, count in counts.items())
     say(f"{cache} now has {sets or 'those classes'}.")
 
 
-@command(CACHE, "info scans.h5")
+@command(CACHE, "info scans.h5", "info model.h5")
 def info(
-    cache: CachePath,
+    file: Annotated[Path, Argument(help="A cache or a fitted model.")],
     as_json: Annotated[bool, option(OUTPUT, "Give everything, as JSON.", "--json")] = False,
 ) -> None:
-    """Describe a cache."""
-    from adapters.commands.cache_summaries import cache_summary
+    """Describe a cache or a fitted model."""
+    from adapters.commands.cache_summaries import cache_summary, model_summary
 
-    described = featcache.info(cache)
-    say(json.dumps(described, indent=1) if as_json else in_flags(cache_summary(described)))
+    described = featcache.info(file)
+    summary = model_summary if described["kind"] == "model" else cache_summary
+    say(json.dumps(described, indent=1) if as_json else in_flags(summary(described)))
 
 
 @command(CACHE, "datasets eurosat")

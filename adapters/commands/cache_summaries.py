@@ -1,4 +1,4 @@
-"""How a cache and a data set read on a terminal."""
+"""How a cache, a model and a data set read on a terminal."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -41,11 +41,14 @@ def cache_summary(info: Mapping[str, Any]) -> str:
         ("data set", ", ".join(filter(None, (info["name"], info["modality"])))),
         ("images", f"{info['images']:,}{groups}"),
     ]
+    if columns := [f"{name} ({count:,} values)" for name, count in info["columns"].items()]:
+        rows.append(("columns", ", ".join(columns)))
     if info["train_per_class"]:
         rows.append(("cut to", f"{info['train_per_class']} training images per class"))
     for encoder in (info["encoder"], *info["more_encoders"]):
         rows += _encoder_rows(encoder)
     prompts = [f"{found['sentences']:,} {name}" for name, found in info["prompts"].items()]
+    prompts += [f"those of the column {target['column']}" for target in info["targets"]]
     rows += [
         (
             "views",
@@ -57,6 +60,25 @@ def cache_summary(info: Mapping[str, Any]) -> str:
     ]
     parts = aligned(rows), class_table(info["wording"], info["counts"]), "\n".join(info["findings"])
     return "\n\n".join(filter(None, parts))
+
+
+def model_summary(info: Mapping[str, Any]) -> str:
+    options = ", ".join(f"{name}={value}" for name, value in info["options"].items())
+    shown = ", ".join(info["classes"][:CLASSES_SHOWN])
+    more = ", ..." if len(info["classes"]) > CLASSES_SHOWN else ""
+    rows = [
+        ("method", f"{info['method']} ({options})" if options else info["method"]),
+        ("fitted on", f"{info['dataset']}, with {info['labels_used']:,} labels"),
+        ("target", info.get("target") or "label"),
+        ("classes", f"{len(info['classes']):,}: {shown}{more}"),
+    ]
+    if threshold := info.get("threshold"):
+        aim = f"a sensitivity of {threshold['sensitivity']:.0%} for {threshold['label']}"
+        rows.append(("threshold", f"set for {aim}"))
+    for encoder in (info["encoder"], *info["more_encoders"]):
+        rows += _encoder_rows(encoder)
+    rows.append(("file", f"{decimal(info['bytes'])}, format {info['format_version']}"))
+    return aligned(rows)
 
 
 def dataset_list(manifests: Mapping[str, Manifest]) -> str:
@@ -94,7 +116,8 @@ def _encoder_rows(encoder: Mapping[str, Any]) -> list[tuple[str, str]]:
     rules = dict(identity["pixels"])
     is_old = rules.pop("version") == 1
     pixels += [f"{rule} {value}" for rule, value in rules.items() if value]
-    pixels += ["as featcache 0.1 read them"] * is_old
+    if is_old:
+        pixels.append("as featcache 0.1 read them")
     weights = f"{identity['activation']}, weights {identity['weights_sha256'][:12]}"
     return [
         ("encoder", f"{encoder['name']} ({weights})"),

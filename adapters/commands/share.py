@@ -18,7 +18,6 @@ from adapters.commands.app import (
     output_option,
     say,
 )
-from adapters.commands.values import numbers
 
 
 @command(SHARE, "export scans.h5 -o shared.h5 --key key.csv")
@@ -32,6 +31,9 @@ def export(
         Text, option(OUTPUT, "Blocks to keep.", metavar="N,N|none", default="all")
     ] = None,
     views: Annotated[bool, option(OUTPUT, "Keep the views.")] = True,
+    keep_columns: Annotated[
+        Text, option(OUTPUT, "Descriptive columns to keep.", metavar="A,B", default="none")
+    ] = None,
     name: Annotated[Text, option(OUTPUT, "The data set's name in the copy.")] = None,
     key: Annotated[
         Path | None, option(OUTPUT, "Save which code is which file.", metavar="FILE.csv")
@@ -39,17 +41,7 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a copy to share, with codes in place of paths and groups."""
-    blocks = () if layers == "none" else numbers(layers, "--layers", int)
-    written = featcache.export(
-        cache,
-        output,
-        model=model,
-        layers=blocks,
-        views=views,
-        name=name,
-        key=key,
-        overwrite=overwrite,
-    )
+    written = featcache.export(**locals())
     say(f"Wrote {written}.")
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import typer
@@ -39,13 +38,3 @@ def shares(items: list[str] | None, flag: str) -> dict[str, float]:
         return {label.strip(): share(text) for label, text in pairs(parts, flag).items()}
     except ValueError:
         raise typer.BadParameter("write LABEL=0.95 or LABEL=95%", param_hint=flag) from None
-
-
-def class_names(typed: str | None) -> list[str] | None:
-    from featcache.internal import read_text
-
-    if typed is None:
-        return None
-    is_file = "," not in typed and (Path(typed).is_file() or re.search(r"\.(txt|csv)$|/", typed))
-    names = read_text(Path(typed)).splitlines() if is_file else typed.split(",")
-    return [name.strip() for name in names if name.strip()]

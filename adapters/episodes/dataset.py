@@ -30,6 +30,7 @@ class Dataset:
     """Its classes are the `classes` given; else those that some image has; else all the cache's.
 
     `every_class` also keeps those that were named but have never had an image.
+    `corrections`, `columns`, `target` and `where` make its table, as in `table_for`.
     `encoder_copy` says where the encoder is, for the methods that need it, and `root` where
     the images are.
     """
@@ -51,31 +52,25 @@ class Dataset:
         self.cache, self.device, self._encoder_copy = cache, device, encoder_copy
         self._root = root
         self.info = cache.header.dataset
+        self.target = target
         images = internal.table_for(cache, corrections, columns, target, where)
-        wording = {name.label: name.wording for name in self.info.classes}
-        named = [
+        self.texts = internal.texts_for(cache, images, target)
+        self.labels = self._labels_of(images, every_class) if classes is None else list(classes)
+        wording = {name.label: name.wording for name in self.texts.classes}
+        self.classes = [
             records.ClassName(label=label, wording=wording.get(label) or internal.readable(label))
-            for label in images.classes
+            for label in self.labels
         ]
-        every_label = [name.label for name in named]
-        in_use = set(images.label[images.labelled].tolist())
-        if every_class:
-            in_use |= set(range(len(named))) - set(cache.images.label.tolist())
-        kept = sorted(in_use) or list(range(len(named)))
-        if classes is not None:
-            kept = list(map(every_label.index, classes))
-        elif emptied := sorted(set(every_label) - {every_label[at] for at in kept}):
-            log.warning(f"No image has the label {name_some(emptied)}; leaving that class out.")
-        # One entry longer than the classes, so that -1 maps to itself.
-        self._renumber = np.full(len(named) + 1, NO_CLASS)
-        self._renumber[list(kept)] = np.arange(len(kept))
-        self.classes = [named[at] for at in kept]
-        self.labels = [name.label for name in self.classes]
-        self.images = replace(
-            images, label=self._renumber[images.label], classes=tuple(self.labels)
-        )
-        self.without_prompts = [every_label[at] for at in kept if at >= len(cache.classes)]
+        numbers = self._numbers_of(images.classes)[images.label]
+        self.images = replace(images, label=numbers, classes=tuple(self.labels))
+        self.without_prompts = [label for label in self.labels if label not in wording]
         self._reader = CacheReader(cache, NO_ROWS)
+
+    def how_to_add_prompts(self) -> str:
+        """Advice for the classes `without_prompts`."""
+        classes = f"`classes={','.join(self.without_prompts)}`"
+        target = "" if self.target is None else f"`target={self.target}` and "
+        return f"`add_prompts()` with {target}{classes}"
 
     def require_classes(self) -> None:
         if len(self.classes) < 2:
@@ -90,7 +85,9 @@ class Dataset:
         found = internal.take_census(self.images, self.classes, self.cache.skipped).findings()
         views = self.cache.header.views.per_training_image
         if short := int((self.cache.view_counts[self.images.training] < views).sum()):
-            found.append(f"Training images that stand in for views which they lack: {short:,}.")
+            found.append(
+                f"{short:,} training images have too few crops, so the whole image is used."
+            )
         if self.cache.format_version == 1:
             found.append(
                 "This cache has no fingerprints, so a picture that was saved again is not known for "
@@ -182,12 +179,13 @@ class Dataset:
     def prompts(self) -> Prompts:
         sets = {}
         added = np.array([self.labels.index(label) for label in self.without_prompts], np.int64)
-        for name, stored in self.cache.all_prompts().items():
+        renumber = self._numbers_of(self.texts.labels)
+        for name, stored in self.texts.sets.items():
             # A class that a table brought gets the mean sentence, which says nothing of it.
             neutral = np.tile(stored.embedding.mean(0), (len(added), 1))
             embeddings = np.concatenate([stored.embedding, neutral]).astype(np.float32)
-            labels = np.concatenate([self._renumber[stored.label], added])
-            confusers = np.concatenate([self._renumber[stored.confuser], np.full_like(added, -1)])
+            labels = np.concatenate([renumber[stored.label], added])
+            confusers = np.concatenate([renumber[stored.confuser], np.full_like(added, -1)])
             columns = embeddings, labels, confusers
             sets[str(name)] = Sentences(*(self._tensor(c[labels != NO_CLASS]) for c in columns))
         wordings = [name.wording for name in self.classes]
@@ -207,6 +205,23 @@ class Dataset:
     @cached_property
     def token_maps(self) -> "TokenMaps":
         return internal.TokenMaps(self.cache, self._root, self._encoder_copy, self.device)
+
+    def _labels_of(self, images: "internal.Table", every_class: bool) -> list[str]:
+        known = list(dict.fromkeys([*images.classes, *self.texts.labels]))
+        in_use = set(images.label_names[images.labelled])
+        if every_class:
+            as_stored = self.cache.images if self.target is None else images
+            in_use |= set(self.texts.labels) - set(as_stored.label_names)
+        labels = [label for label in known if label in in_use] or known
+        if emptied := sorted(set(known) - set(labels)):
+            rows = "image" if images.picked.all() else "image that `where` picks"
+            log.warning(f"No {rows} has the label {name_some(emptied)}; leaving that class out.")
+        return labels
+
+    def _numbers_of(self, labels: Sequence[str]) -> np.ndarray:
+        """Each label's number here, or NO_CLASS. One more entry maps NO_CLASS to itself."""
+        number = {label: at for at, label in enumerate(self.labels)}
+        return np.array([*(number.get(label, NO_CLASS) for label in labels), NO_CLASS])
 
     def _features(self, rows: np.ndarray, layers: dict[str, int], views: int) -> Features:
         return Features(self._reader, rows, layers, self.device, views, lambda: self.token_maps)

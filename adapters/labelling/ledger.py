@@ -36,10 +36,17 @@ class Ledger:
         checked: The rows whose label was looked at again.
     """
 
-    def __init__(self, cache: Cache, tables: list[Path], columns: featcache.Columns) -> None:
+    def __init__(
+        self,
+        cache: Cache,
+        tables: list[Path],
+        columns: featcache.Columns,
+        target: str | None = None,
+        where: "internal.Where" = None,
+    ) -> None:
         if not tables or tables[-1].suffix.lower() not in (".csv", ".tsv"):
             raise FeatcacheError("Name a .csv file to keep the labels in, as the last of `labels`.")
-        self._cache, self._columns = cache, columns
+        self._cache, self._columns, self._target, self._where = cache, columns, target, where
         self._earlier, self.file = tables[:-1], tables[-1]
         internal.require_folder(self.file.resolve().parent)
         self._file_lock = FileLock(self.file.resolve().with_name(f".{self.file.name}.lock"))
@@ -55,9 +62,17 @@ class Ledger:
 
     def dataset(self) -> Dataset:
         """As `fit` would read it from the files."""
-        tables = [*self._earlier, *[self.file] * any(LabelFile(self.file).paths)]
-        device = torch.device("cpu")
-        return Dataset(self._cache, device, tables, columns=self._columns, every_class=True)
+        has_rows = any(LabelFile(self.file, self._target).paths)
+        tables = [*self._earlier, self.file] if has_rows else self._earlier
+        return Dataset(
+            self._cache,
+            torch.device("cpu"),
+            tables,
+            columns=self._columns,
+            every_class=True,
+            target=self._target,
+            where=self._where,
+        )
 
     def allow(self, rows: np.ndarray) -> None:
         self._offered[rows] = True
@@ -137,13 +152,14 @@ class Ledger:
             self.set_aside[row] = answers[row] == ("", CANNOT_TELL)
 
     def _read(self) -> None:
-        stamp, table, dataset = internal.stamp_of(self.file), LabelFile(self.file), self.dataset()
+        stamp = internal.stamp_of(self.file)
+        table, dataset = LabelFile(self.file, self._target), self.dataset()
         self.classes += [label for label in dataset.labels if label not in self.classes]
         numbers = np.array([*map(self.classes.index, dataset.labels), NO_LABEL])
         # Whichever copy of a picture has the label, none of them is offered again.
         of_picture = np.full(len(self._picture), NO_LABEL)
         np.maximum.at(of_picture, self._picture, numbers[dataset.images.label])
         self.labels = of_picture[self._picture]
-        self.set_aside = set_aside_in(self._cache, [*self._earlier, self.file])
+        self.set_aside = set_aside_in(self._cache, [*self._earlier, self.file], self._target)
         self._cache_paths = internal.paths_in(self._cache, table.paths)
         self._stamp, self._table = stamp, table

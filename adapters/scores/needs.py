@@ -25,7 +25,7 @@ def unmet_need(adapter: Adapter, dataset: Dataset, episode: Episode, position: i
     if needs.text and not encoder.has_text:
         return f"text, which {encoder.name} lacks"
     if needs.text and dataset.without_prompts:
-        return f"prompts for {name_some(dataset.without_prompts)} (`add_prompts()` with `classes`)"
+        return f"prompts for {name_some(dataset.without_prompts)} ({dataset.how_to_add_prompts()})"
     if needs.text and position:
         return "text, which a cache holds for its first encoder alone"
     if needs.layers and len(encoder.taps) == 1 and encoder.library != "arrays":

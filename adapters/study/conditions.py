@@ -4,10 +4,14 @@ import hashlib
 import json
 from typing import Any
 
+import numpy as np
+
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Episode
+from featcache import Cache
 from featcache.internal import records
 
+NOT_PICKED = -2
 # What must be equal in two descriptions of a cache, and its name in a message.
 COMPARED = {
     "images_sha256": "images, labels or splits",
@@ -28,9 +32,10 @@ def draw_digest(dataset: Dataset, episode: Episode) -> str:
 
 
 def describe_cache(dataset: Dataset) -> dict[str, Any]:
-    """Neither digest depends on the order of the rows, or on what files and groups are called."""
+    """No digest depends on the order of the rows, or on what files and groups are called."""
     cache, images = dataset.cache, dataset.images
-    rows = sorted(zip(images.sha256, images.label.tolist(), images.split, strict=True))
+    labels = np.where(images.picked, images.label, NOT_PICKED)
+    rows = sorted(zip(images.sha256, labels.tolist(), images.split, strict=True))
     members: dict[str, list[str]] = {}
     for patient, sha256 in zip(images.patient, images.sha256, strict=True):
         members.setdefault(patient, []).append(sha256)
@@ -40,9 +45,10 @@ def describe_cache(dataset: Dataset) -> dict[str, Any]:
     )
     sentences = {
         name: [found.sentence.tolist(), found.label.tolist(), found.confuser.tolist()]
-        for name, found in sorted(cache.all_prompts().items())
+        for name, found in sorted(dataset.texts.sets.items())
     }
     left_out: Any = {"dataset": {"classes", "source"}, "encoder": {"taps"}}
+    left_out |= {"columns": True, "targets": True}
     return {
         "file": cache.path.name,
         "images": len(rows),
@@ -50,13 +56,15 @@ def describe_cache(dataset: Dataset) -> dict[str, Any]:
         "images_sha256": digest(rows),
         "catalogue_sha256": digest([rows, dataset.labels, groups, twins]),
         "prompts_sha256": digest([sentences, [name.wording for name in dataset.classes]]),
+        "features_sha256": cache.features_digest(),
+        "features_may_change": _features_may_change(cache),
         "layers": " ".join(cache.taps),
         **cache.header.model_dump(mode="json", exclude=left_out),
     }
 
 
 def difference(earlier: dict[str, Any] | None, now: dict[str, Any] | None) -> str:
-    """In what two descriptions of a cache differ. A study of format 1 recorded fewer things."""
+    """In what two descriptions of a cache differ. An older study recorded fewer things."""
     if earlier is None or now is None:
         return "" if earlier is now else "test images"
     for key, meaning in COMPARED.items():
@@ -67,7 +75,22 @@ def difference(earlier: dict[str, Any] | None, now: dict[str, Any] | None) -> st
     for meaning, of in (("encoders", _identities), ("precisions", _precisions)):
         if of(earlier) != of(now):
             return meaning
+    if "features_sha256" not in earlier and now.get("features_may_change"):
+        return "features, perhaps (an older study cannot tell whether `from_arrays` was run again)"
+    if "features_sha256" in earlier and earlier["features_sha256"] != now.get("features_sha256"):
+        return "features (they were computed again)"
     return "" if earlier["dataset"]["modality"] == now["dataset"]["modality"] else "modalities"
+
+
+def _features_may_change(cache: Cache) -> bool:
+    """Whether other features could be stored for the same hashes and the same encoders.
+
+    Those from arrays could, unless they are what was hashed.
+    """
+    if all(encoder.library != "arrays" for encoder in cache.header.encoders):
+        return False
+    first_row = b"".join(cache.features(layer, np.array([0])).tobytes() for layer in cache.taps)
+    return bool(hashlib.sha256(first_row).hexdigest() != cache.images.sha256[0])
 
 
 def _identities(described: dict[str, Any]) -> list[records.Identity]:

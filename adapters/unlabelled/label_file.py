@@ -25,12 +25,15 @@ class Answer(NamedTuple):
 
 
 class LabelFile:
-    """The file as it is now. Its first row must name the columns `path` and `label`."""
+    """The file as it is now. Its first row must name the columns `path` and `label`.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    Under a `target`, the answers go in the column of that name, since `label` is the cache's own.
+    """
+
+    def __init__(self, path: Path, target: str | None = None) -> None:
+        self.path, self._label_column = path, target or "label"
         text = internal.read_text(path) if path.exists() else ""
-        text = text if text.strip() else "path,label\n"
+        text = text if text.strip() else internal.csv_text([("path", self._label_column)])
         self._separator = max(SEPARATORS, key=text.partition("\n")[0].count)
         try:
             reader = csv.reader(io.StringIO(text), delimiter=self._separator, strict=True)
@@ -39,8 +42,9 @@ class LabelFile:
             raise FeatcacheError(f"{path} is not a valid CSV: {error}.") from None
         if self._column("path") is None or self._column("label") is None:
             raise FeatcacheError(
-                f"Labels are saved in {path}, so its first row must name the columns path and label. "
-                "To start from it and leave it as it is, name a new file after it, with `labels`."
+                f"Labels are saved in {path}, so its first row must name the columns path and "
+                f"{self._label_column}. To start from it and leave it as it is, name a new file "
+                "after it, with `labels`."
             )
 
     @property
@@ -76,6 +80,7 @@ class LabelFile:
 
     def _column(self, name: str) -> int | None:
         names = [each.strip().casefold() for each in self._header]
+        name = self._label_column.casefold() if name == "label" else name
         return names.index(name) if name in names else None
 
     def _cell(self, row: list[str], name: str) -> str:
@@ -97,7 +102,7 @@ class LabelFile:
         writer.writerows([self._header, *self._rows])
         # Excel reads a file as UTF-8 only while it keeps the mark that Excel gave it.
         has_mark = self.path.exists() and self.path.read_bytes().startswith(b"\xef\xbb\xbf")
-        internal.write_text(self.path, "\ufeff" * has_mark + text.getvalue())
+        internal.write_text(self.path, ("\ufeff" if has_mark else "") + text.getvalue())
 
 
 def _guarded(text: str) -> str:
@@ -105,12 +110,14 @@ def _guarded(text: str) -> str:
     return next(csv.reader([internal.csv_text([[text, ""]])]))[0]
 
 
-def set_aside_in(cache: featcache.Cache, tables: Sequence[Path]) -> np.ndarray:
+def set_aside_in(
+    cache: featcache.Cache, tables: Sequence[Path], target: str | None = None
+) -> np.ndarray:
     """Mask of the cache's rows that were answered "cannot tell"."""
     paths: set[str] = set()
     for table in tables:
         with suppress(FeatcacheError):  # a table of another kind has no such answer
-            file = LabelFile(table)
+            file = LabelFile(table, target)
             rows = zip(internal.paths_in(cache, file.paths), file.answers, strict=True)
             paths |= {path for path, answer in rows if answer == ("", CANNOT_TELL)}
     return np.array([path in paths for path in cache.images.path], bool)

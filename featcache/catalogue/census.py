@@ -12,12 +12,15 @@ NO_SPLIT = "all"
 
 @dataclass(frozen=True)
 class Census:
+    """`columns` says how many different values each descriptive column has."""
+
     images: int
     classes: list[str]
     wording: dict[str, str]
     counts: dict[str, dict[str, int]]
     unlabelled: int
     groups: int
+    columns: dict[str, int]
     copies: int
     twins: list[str]
     conflicts: list[str]
@@ -59,6 +62,9 @@ class Census:
 
 
 def take_census(images: Table, classes: list[ClassName], skipped: list[Skipped]) -> Census:
+    conflicts = images.path[images.conflicting() & images.picked]
+    leaks = images.path[images.leaking() & images.picked]
+    images = images.take(images.picked)
     tally = Counter(zip(images.split, images.label.tolist(), strict=True))
     present = set(images.split[images.labelled])
     twins = images.take(member(images.picture, images.picture[images.picture != images.sha256]))
@@ -73,9 +79,10 @@ def take_census(images: Table, classes: list[ClassName], skipped: list[Skipped])
         },
         unlabelled=int((images.label == UNLABELLED).sum()),
         groups=len(set(images.patient) - {""}),
+        columns={name: len(set(cells) - {""}) for name, cells in images.columns.items()},
         copies=len(images) - len(set(images.sha256)),
         twins=[path for _, path in sorted(zip(twins.picture, twins.path, strict=True))],
-        conflicts=sorted(images.path[images.conflicting()]),
-        leaks=sorted(images.path[images.leaking()]),
+        conflicts=sorted(conflicts),
+        leaks=sorted(leaks),
         skipped=skipped,
     )

@@ -1,7 +1,9 @@
 """`from_arrays`: a cache of features that were computed elsewhere."""
 
 import hashlib
+import logging
 import os
+import posixpath
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,18 +12,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from featcache.errors import FeatcacheError
+from featcache.extraction.values import as_float16, as_labels, as_texts
 from featcache.outputs import check_outputs
 from featcache.records import EMBEDDING, CacheHeader, DatasetInfo, EncoderInfo, Identity
 from featcache.rules import PixelRules, Preprocessing
-from featcache.sources.listing import Entry, Listing
+from featcache.sources.listing import Entry, Listing, clean_path, is_absolute
 from featcache.sources.names import split_named
 from featcache.sources.source import check_listing, class_names
-from featcache.store.cache import NO_VIEWS, Cache, cache_arrays
-from featcache.store.writer import new_container
+from featcache.store.cache import Cache
+from featcache.store.contents import Block, Contents, write_cache
 from featcache.table.table import Table
 from featcache.textfiles import validated
 
-FLOAT16 = np.finfo(np.float16)
+log = logging.getLogger(__name__)
+
 NO_PIXELS = Preprocessing(
     size=(1, 1), resize="crop", interpolation="bicubic", mean=(0, 0, 0), std=(1, 1, 1)
 )
@@ -35,19 +39,24 @@ def from_arrays(
     paths: Iterable[Any] | None = None,
     splits: Iterable[Any] | None = None,
     groups: Iterable[Any] | None = None,
+    columns: Mapping[str, Iterable[Any]] | None = None,
     encoder: str = "features from elsewhere",
     overwrite: bool = False,
 ) -> Cache:
     """Make a cache from your own features. It has no text, so it serves the methods that need none.
 
+    Every argument with a value for each image may be a list, or of NumPy, pandas or torch.
+
     Args:
         output: The cache to write.
         features: [images, width], stored as float16; or several such arrays by layer, with the
             names `embedding`, `block01/cls`, `block01/mean`, ...
-        labels: Each image's label. None, NaN or "" means that it has none.
+        labels: Each image's label. None, NaN or "" means that it has none. One-hot rows give the
+            number of their column, or its name in a data frame.
         paths: Each image's name. By default its row number. Rows with equal features are copies.
         splits: "train", "val" or "test" for each image.
         groups: Each image's patient or scene.
+        columns: Descriptive columns by name, such as {"sex": [...]}, or a data frame. All are kept.
         encoder: A name for what made the features. Only caches with the same name work together.
         overwrite: Replace a cache that `extract` made. An earlier one from arrays is always replaced.
 
@@ -56,38 +65,31 @@ def from_arrays(
     """
     target = Path(output)
     check_outputs({"cache": target}, [], overwrite=overwrite)
-    if not overwrite and target.exists() and target.stat().st_size:
-        with Cache(target) as earlier:
-            if earlier.header.encoder.library != "arrays":
-                raise FeatcacheError(
-                    f"{target} was extracted. Choose another output, or `overwrite`."
-                )
+    if not overwrite:
+        _refuse_to_replace_an_extraction(target)
     named = features if isinstance(features, Mapping) else {EMBEDDING: features}
-    layers = {name: _as_float16(values, name) for name, values in named.items()}
-    info = encoder_from_elsewhere(
-        encoder, {name: values.shape[1] for name, values in layers.items()}
-    )
+    layers = {name: as_float16(values, name) for name, values in named.items()}
+    widths = {name: values.shape[1] for name, values in layers.items()}
+    info = encoder_from_elsewhere(encoder, widths)
     count = len(layers[EMBEDDING])
     if any(len(values) != count for values in layers.values()):
         raise FeatcacheError("The layers in `features` have different numbers of rows.")
 
-    given: dict[str, Any] = {"paths": range(count) if paths is None else paths}
-    given |= {"labels": labels, "splits": splits, "groups": groups}
-    names, texts, split, group = (_texts(values, count, name) for name, values in given.items())
-    if unknown := {name for name in split if name and not split_named(name)}:
-        raise FeatcacheError(f"`splits` holds {min(unknown)!r}, which is not train, val or test.")
-    split = np.array([split_named(name) or "" for name in split], object)
-    listing = Listing(Path(), list(map(Entry, names, texts, split, group)))
-    check_listing(listing, target)
+    images = Table.of(
+        _relative(as_texts(range(count) if paths is None else paths, count, "paths")),
+        label=as_labels(labels, count),
+        split=_splits(as_texts(splits, count, "splits")),
+        group=as_texts(groups, count, "groups"),
+        columns=_columns(columns, count),
+    )
     rows = (b"".join(values[row].tobytes() for values in layers.values()) for row in range(count))
-    images = Table.of(names, label=texts, split=split, group=group)
     images = images.with_hashes(hashlib.sha256(row).hexdigest() for row in rows)
+    entries = map(Entry, images.path, images.label_names, images.split, images.group)
+    check_listing(listing := Listing(Path(), list(entries)), target)
     dataset = DatasetInfo(name=target.stem, classes=class_names(listing, {}, target))
     header = CacheHeader(dataset=dataset, encoder=info, prompts={})
-    arrays = cache_arrays(info.taps, images, [], NO_VIEWS, {}, {})
-    with new_container(target, "cache", header, arrays) as writer:
-        for name, values in layers.items():
-            writer.put(f"visual/{name}", np.arange(count), values)
+    blocks = (Block(f"visual/{name}", np.arange(count), values) for name, values in layers.items())
+    write_cache(target, Contents(header, images), blocks)
     return Cache(target)
 
 
@@ -103,33 +105,37 @@ def encoder_from_elsewhere(name: str, widths: dict[str, int]) -> EncoderInfo:
     return validated(EncoderInfo, info | {"identity": identity, "taps": widths}, "`features`")
 
 
-def _as_float16(values: ArrayLike, layer: str) -> np.ndarray:
-    array = np.asarray(values)
-    if array.ndim != 2 or not array.size or array.dtype.kind not in "buif":
-        raise FeatcacheError(
-            f"The {layer} must be numbers [images, width], not {array.dtype} {list(array.shape)}."
-        )
-    largest = float(np.abs(array).max())
-    # Far below float16's smallest normal number, most of the digits would go.
-    if not 100 * float(FLOAT16.tiny) <= largest <= float(FLOAT16.max):
-        raise FeatcacheError(
-            f"The largest value in the {layer} is {largest:g}, which float16 cannot hold well. "
-            "Remove any NaN, and scale the features to about 1."
-        )
-    return array.astype(np.float16)
+def _refuse_to_replace_an_extraction(target: Path) -> None:
+    if target.exists() and target.stat().st_size:
+        with Cache(target) as earlier:
+            if earlier.header.encoder.library != "arrays":
+                raise FeatcacheError(
+                    f"{target} was extracted. Choose another output, or `overwrite`."
+                )
 
 
-def _texts(values: Iterable[Any] | None, count: int, name: str) -> np.ndarray:
-    import pandas as pd
+def _relative(paths: list[str]) -> list[str]:
+    """Absolute paths lose the folder that they share, since a cache never says where it was made."""
+    absolute = {path: clean_path(path) for path in paths if is_absolute(clean_path(path))}
+    if not absolute:
+        return paths
+    shared = posixpath.commonprefix(list(absolute.values()))
+    folder = shared[: shared.rfind("/") + 1]
+    log.info(f"The paths are stored without {folder!r}.")
+    return [absolute[path].removeprefix(folder) if path in absolute else path for path in paths]
 
-    if values is None:
-        return np.full(count, "", object)
-    # Whole numbers stay whole beside a NaN, and a tensor's entries become numbers.
-    column = pd.Series(
-        values.tolist() if hasattr(values, "tolist") else list(values)
-    ).convert_dtypes()
-    if len(column) != count:
-        raise FeatcacheError(
-            f"`{name}` has {len(column):,} entries, and `features` {count:,} rows."
-        )
-    return np.array(["" if pd.isna(value) else str(value) for value in column], object)
+
+def _splits(names: list[str]) -> list[str]:
+    if unknown := {name for name in names if name and not split_named(name)}:
+        raise FeatcacheError(f"`splits` holds {min(unknown)!r}, which is not train, val or test.")
+    return [split_named(name) or "" for name in names]
+
+
+def _columns(columns: Any, count: int) -> dict[str, list[str]]:
+    if columns is None:
+        return {}
+    if not hasattr(columns, "items"):
+        raise FeatcacheError("`columns` must be a dictionary of columns by name, or a data frame.")
+    return {
+        str(name): as_texts(cells, count, f"columns[{name!r}]") for name, cells in columns.items()
+    }

@@ -22,15 +22,13 @@ from featcache.records import (
     DatasetInfo,
     Provenance,
     layer_prefix,
-    layers_of,
     require_same_encoders,
 )
-from featcache.reporting import progress
 from featcache.rules import CLEAN
-from featcache.store.cache import Cache, ViewIndex, cache_arrays
+from featcache.store.cache import Cache, ViewIndex
 from featcache.store.container import Stamp, stamp_of
+from featcache.store.contents import Block, Contents, write_cache
 from featcache.store.parts import PartFolder, PartHeader, PartWriter
-from featcache.store.writer import new_container
 
 log = logging.getLogger(__name__)
 
@@ -184,37 +182,30 @@ class Builder:
             provenance=list({run.model_dump_json(): run for run in runs}.values()),
         )
         same_text = earlier and earlier.header.encoder.identity == first.info.identity
-        prompts = (
-            embed_sets(self.prompts, first.text, earlier if same_text else None)
-            if first.text
-            else {}
+        stored = Contents.of(earlier) if earlier and same_text else Contents(header, images)
+        prompts = embed_sets(self.prompts, first.text, stored.prompts) if first.text else {}
+        contents = Contents(
+            header, images, catalogue.skipped, views, prompts, first.head, stored.targets
         )
-        layers = layers_of(header.encoders)
-        arrays = cache_arrays(layers, images, catalogue.skipped, views, prompts, first.head)
+
+        def blocks() -> Iterator[Block]:
+            for position, inventory in enumerate(inventories):
+                for group, wanted in keys.items():
+                    for layer, rows, features in inventory.copy(wanted):
+                        yield Block(f"{group}/{layer_prefix(position)}{layer}", rows, features)
+            if earlier:
+                earlier.close()  # Windows cannot replace an open file
 
         self.folder.make()
         remove_abandoned(self.folder.path)
         try:
-            with (
-                new_container(
-                    self.output,
-                    "cache",
-                    header,
-                    arrays,
-                    scratch=self.folder.path,
-                    still_wanted=lambda: stamp_of(self.output) == stamp,
-                ) as writer,
-                progress(
-                    "Assembling", len(layers) * sum(map(len, keys.values())), "vectors"
-                ) as advance,
-            ):
-                for position, inventory in enumerate(inventories):
-                    for group, wanted in keys.items():
-                        for layer, rows, features in inventory.copy(wanted):
-                            writer.put(f"{group}/{layer_prefix(position)}{layer}", rows, features)
-                            advance(len(rows))
-                if earlier:
-                    earlier.close()  # Windows cannot replace an open file
+            write_cache(
+                self.output,
+                contents,
+                blocks(),
+                scratch=self.folder.path,
+                still_wanted=lambda: stamp_of(self.output) == stamp,
+            )
         finally:
             self.folder.remove([])
         self.folder.remove(

@@ -25,6 +25,7 @@ from featcache.records import Columns, DatasetInfo, GroupSource
 from featcache.rules import Preprocessing, Resize
 from featcache.sources.source import read_source, wording_notes
 from featcache.store.cache import Cache
+from featcache.typed import Names, classes_in, names_in, numbers_in, pairs_in
 
 log = logging.getLogger(__name__)
 
@@ -51,20 +52,21 @@ def extract(
     root: str | Path | None = None,
     name: str | None = None,
     modality: str | None = None,
-    classes: Sequence[str] | None = None,
+    classes: Names = None,
     prompts: Sequence[str | Path] | str | Path = (),
-    wording: Mapping[str, str] | None = None,
+    wording: Mapping[str, str] | Names = None,
     views: int | None = None,
     test_views: int | None = None,
-    view_area: tuple[float, float] | None = None,
+    view_area: tuple[float, float] | str | None = None,
     train_per_class: int | None = None,
     exclude: Sequence[str] | str | None = None,
     keep_masks: bool | None = None,
     columns: Columns = Columns(),
     groups: GroupSource | None = None,
-    bands: Sequence[int] | None = None,
-    range: tuple[float, float] | None = None,
-    window: tuple[float, float] | None = None,
+    keep_columns: Names = None,
+    bands: Sequence[int] | str | None = None,
+    range: tuple[float, float] | str | None = None,
+    window: tuple[float, float] | str | None = None,
     resize: Resize | None = None,
     device: str | None = None,
     precision: str | None = None,
@@ -79,7 +81,8 @@ def extract(
     """Encode a source's images and prompts into one cache.
 
     Only the rows that the output lacks are encoded, so the same call also resumes and updates. An
-    option that is left out stays as it was last given for that output.
+    option that is left out stays as it was last given for that output. A list may also be the
+    text that the command line takes, such as `A,B`.
 
     Args:
         source: A folder, a table, a container (docs/inputs.md), a CoOp split file, a manifest, or
@@ -102,6 +105,8 @@ def extract(
         columns: The names of a table's columns, and what to do with rows that have several labels.
         groups: "folders" takes the folders inside a class as patients or scenes, "none" says
             that there are no groups, and "auto" takes whatever plainly names them.
+        keep_columns: Columns of the table to keep beside those with few different values; or
+            "none", to keep none.
         bands: The bands to show as red, green and blue, counted from 1.
         range: The values to show as black and white, for more than 8 bits.
         window: A DICOM window's centre and width.
@@ -125,7 +130,7 @@ def extract(
     if preview and Path(preview).suffix.lower() != ".png":
         raise FeatcacheError(f"`preview={preview}`: the name must end in .png.")
     share, target = find_shard(shard), Path(output) if output else None
-    prompt_files = listed(prompts)
+    prompt_files, wording = listed(prompts), pairs_in(wording, "wording")
     written = None if dry_run else target
     check_outputs(
         {"cache": written, "preview": preview}, [source, *prompt_files], overwrite=overwrite
@@ -136,11 +141,12 @@ def extract(
         said = options.source_options(
             before,
             columns,
-            dict(wording or {}),
+            wording,
             exclude=None if exclude is None else list(filter(None, listed(exclude))),
             keep_masks=keep_masks,
             groups=groups,
-            classes=classes,
+            classes=classes_in(classes),
+            keep_columns=names_in(keep_columns),
             resize=resize,
         )
         found = read_source(source, Path(root) if root else None, said, columns)
@@ -148,7 +154,7 @@ def extract(
             found.listing.extra_classes = [*found.listing.extra_classes, *earlier.classes]
             found.listing.class_order += earlier.classes
             found.listing.wording |= {c.label: c.wording for c in earlier.header.dataset.classes}
-        if unknown := set(wording or ()) - set(found.listing.labels):
+        if unknown := set(wording) - set(found.listing.labels):
             raise FeatcacheError(
                 f"`wording` names {name_some(sorted(unknown))}, but the labels are "
                 f"{name_some(found.listing.labels, 10)}."
@@ -157,8 +163,16 @@ def extract(
         sets = choose_prompts(found, dataset.classes, prompt_files, earlier)
     for note in [*found.listing.notes, *wording_notes(dataset.classes, found, said.wording)]:
         log.warning(note)
-    pixels = options.pixel_rules(before, found.manifest, bands=bands, range=range, window=window)
-    view_info = options.view_info(before, views, test_views, view_area)
+    pixels = options.pixel_rules(
+        before,
+        found.manifest,
+        bands=numbers_in(bands, "bands", int),
+        range=numbers_in(range, "range", float),
+        window=numbers_in(window, "window", float),
+    )
+    view_info = options.view_info(
+        before, views, test_views, numbers_in(view_area, "view_area", float)
+    )
     names = options.encoder_names(before, found.manifest, listed(model))
     resize = said.resize or (found.manifest.resize if found.manifest else None)
     recorded = before.encoders if before else []
@@ -167,7 +181,14 @@ def extract(
         reader = Reader(found.listing.storage, pixels, inputs, view_info.recipe)
         limit = dataset.train_per_class
         return Plan(
-            found.listing, table_of(found.listing), reader, view_info, limit, drop_missing, workers
+            found.listing,
+            table_of(found.listing),
+            reader,
+            view_info,
+            limit,
+            drop_missing,
+            workers,
+            said.keep_columns,
         )
 
     is_plain_rerun = not share and precision in (None, "auto") and names_the_same(names, recorded)

@@ -14,6 +14,7 @@ from featcache.catalogue.catalogue import (
     first_per_class,
     with_earlier_cells,
 )
+from featcache.catalogue.columns import with_kept_columns
 from featcache.errors import FeatcacheError, name_some
 from featcache.extraction.lookahead import look_ahead, require_rules
 from featcache.extraction.stream import Timing, encode_files
@@ -48,6 +49,7 @@ class Plan:
     train_per_class: int | None
     drop_missing: bool
     workers: int | None
+    keep_columns: list[str] | None
     owns: Callable[[str], bool] | None = None
     facts: dict[str, FileFacts] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
@@ -128,7 +130,7 @@ class Plan:
         self.check_losses(wanted)
         check_splits(wanted, self.listing.root)
         catalogue = self._catalogue_of(wanted)
-        return replace(catalogue, images=catalogue.images.with_twins())
+        return replace(catalogue, images=self._with_kept_columns(catalogue.images.with_twins()))
 
     def protect(self, earlier: Cache, wanted: Table) -> int:
         """Refuse to drop more than a few of the earlier cache's rows unasked. Returns how many go."""
@@ -164,6 +166,11 @@ class Plan:
             if sha256 not in hashes
             and not (path in paths and (may_change or path not in self.facts))
         ]
+
+    def _with_kept_columns(self, images: Table) -> Table:
+        if self.keep_columns == []:
+            return images.without(images.columns)
+        return with_kept_columns(images, self.listed.columns, self.keep_columns or ())
 
     def _catalogue_of(self, table: Table) -> Catalogue:
         return catalogue_of(table, self.facts, self.faults, self.listing.takes_patient_ids)

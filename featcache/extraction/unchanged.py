@@ -10,7 +10,6 @@ from featcache.extraction.plan import Plan, facts_in
 from featcache.prompts.sets import PromptSets
 from featcache.records import DatasetInfo, EncoderInfo
 from featcache.store.cache import Cache
-from featcache.store.container import FORMAT_VERSION
 from featcache.store.parts import PartFolder
 
 
@@ -29,7 +28,7 @@ def unchanged_catalogue(
     """The source's catalogue, if `earlier` holds just that. The cheap tests come first."""
     header = earlier.header
     same_settings = (
-        earlier.format_version == FORMAT_VERSION
+        earlier.format_version > 1
         and (header.dataset, header.views) == (dataset, plan.views)
         and header.encoder.identity.pixels == plan.reader.rules
         and (not header.encoder.has_text or _holds(earlier, sets))

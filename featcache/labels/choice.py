@@ -14,7 +14,7 @@ from featcache.labels.tables import LabelsTable, laid_over, read_labels
 from featcache.limits import MAX_CLASSES, AnyPath, listed, refuse_past
 from featcache.records import Columns
 from featcache.sources.tables import labels as source_labels
-from featcache.store.cache import Cache
+from featcache.store.cache import Cache, ClassTexts
 from featcache.store.patients import in_own_naming
 from featcache.table.spelling import natural_order, visible
 from featcache.table.table import UNLABELLED, Table, check_splits, member
@@ -56,6 +56,18 @@ def table_for(
     images = _with_new_labels_in_training(images, cache.images)
     check_splits(images, name_some(labels) or cache.path)
     return replace(images, picked=picked)
+
+
+def texts_for(cache: Cache, images: Table, target: str | None) -> ClassTexts:
+    """The cache's classes and prompts for that target, by which `images` are labelled."""
+    if target is None:
+        return cache.texts
+    if stored := same_but_for_case(target, list(cache.targets)):
+        return cache.targets[stored]
+    # The column that gave the cache's labels is kept under its own name too.
+    in_both = (images.label != UNLABELLED) & cache.images.labelled
+    is_the_labels = np.array_equal(images.label_names[in_both], cache.images.label_names[in_both])
+    return cache.texts if is_the_labels and in_both.any() else ClassTexts()
 
 
 def column_named(images: Table, name: str, where: object) -> str:

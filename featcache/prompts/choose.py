@@ -30,7 +30,7 @@ def choose_prompts(
         stored = earlier.header.prompts
         origins = ["user"] if source.manifest else ["user", "manifest"]
         kept = [name for name in stored if name not in sets and stored[name].origin in origins]
-        sets |= stored_sets(earlier, classes, kept)
+        sets |= stored_sets(earlier.texts, classes, kept, earlier.path)
     sets |= prompt_sets(_unless_in(sets, _manifest_files(source)), classes, "manifest")
     return sets | prompt_sets(_unless_in(sets, [DEFAULT_PROMPTS]), classes, "default")
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from featcache.errors import FeatcacheError
 from featcache.prompts.sets import PromptSets
-from featcache.records import ClassName, PromptSetName
-from featcache.store.cache import Cache, EmbeddedPrompts
+from featcache.records import ClassName
+from featcache.store.cache import EmbeddedPrompts, EmbeddedSets
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +39,10 @@ def count_cuts(sets: PromptSets, classes: Sequence[ClassName], tower: "TextTower
     return counted
 
 
-def embed_sets(
-    sets: PromptSets, tower: "TextTower", earlier: Cache | None
-) -> dict[PromptSetName, EmbeddedPrompts]:
-    """Sentences that the earlier cache holds are not encoded again."""
+def embed_sets(sets: PromptSets, tower: "TextTower", earlier: EmbeddedSets) -> EmbeddedSets:
+    """Sentences that the `earlier` sets hold are not encoded again."""
     known: dict[str, np.ndarray] = {}
-    for stored in earlier.all_prompts().values() if earlier else ():
+    for stored in earlier.values():
         known.update(zip(stored.sentence, stored.embedding, strict=True))
     new = sorted({s.text for found in sets.values() for s in found.sentences} - set(known))
     known.update(zip(new, tower.embed(new), strict=True))

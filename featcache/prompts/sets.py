@@ -11,7 +11,7 @@ from featcache.limits import MAX_SENTENCE_CHARACTERS, MAX_SENTENCES, refuse_past
 from featcache.prompts.files import NamedPromptFile, PerClass, PerPair, PromptFile
 from featcache.records import ClassName, PromptInfo, PromptOrigin, PromptSetName
 from featcache.sources.names import folded
-from featcache.store.cache import NO_CONFUSER, Cache
+from featcache.store.cache import NO_CONFUSER, ClassTexts
 
 DEFAULT_PROMPTS = NamedPromptFile(
     PromptFile(templates=["a photo of a {}."], negative=["a photo without a {}."]), "the defaults"
@@ -47,15 +47,15 @@ def prompt_sets(
 
 
 def stored_sets(
-    cache: Cache, classes: Sequence[ClassName], names: Iterable[PromptSetName]
+    texts: ClassTexts, classes: Sequence[ClassName], names: Iterable[PromptSetName], cache: object
 ) -> PromptSets:
     """A cache's own sets, joined again to classes that may have changed since."""
-    labels, index = cache.classes, {name.label: at for at, name in enumerate(classes)}
+    labels, index = texts.labels, {name.label: at for at, name in enumerate(classes)}
     new_index = {old: index[label] for old, label in enumerate(labels) if label in index}
     sets: PromptSets = {}
     for name in names:
-        info, stored = cache.header.prompts[name], cache.prompts(name)
-        where = f"the {name} stored in {cache.path} (replace them with `prompts={name}=FILE`)"
+        info, stored = texts.infos[name], texts.sets[name]
+        where = f"the {name} stored in {cache} (replace them with `prompts={name}=FILE`)"
         if info.templates:
             sentences = _fill(info.templates, classes, where)
         else:

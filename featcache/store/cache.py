@@ -1,8 +1,9 @@
-"""The cache: its arrays by name, for reading and for writing (docs/format.md)."""
+"""Reads a cache (docs/format.md)."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +12,17 @@ import numpy as np
 from featcache.errors import FeatcacheError
 from featcache.limits import MAX_VIEWS
 from featcache.notebook import html_summary
-from featcache.records import EMBEDDING, CacheHeader, PromptSetName, layers_of
+from featcache.records import (
+    EMBEDDING,
+    CacheHeader,
+    ClassName,
+    PromptInfo,
+    PromptSetName,
+    layers_of,
+)
 from featcache.sources.groups import one_patient_code
 from featcache.store.container import Container
-from featcache.store.writer import Reserved, text_array
-from featcache.table.table import SPLITS, UNLABELLED, Skipped, Table, texts
+from featcache.table.table import NO_ROW, SPLITS, UNLABELLED, Skipped, Table, rows_of, texts
 from featcache.table.twins import FINGERPRINT_BYTES
 
 if TYPE_CHECKING:
@@ -33,6 +40,22 @@ class EmbeddedPrompts:
     label: np.ndarray
     confuser: np.ndarray
     embedding: np.ndarray
+
+
+EmbeddedSets = dict[PromptSetName, EmbeddedPrompts]
+
+
+@dataclass(frozen=True)
+class ClassTexts:
+    """Some classes, and their prompt sets."""
+
+    classes: list[ClassName] = field(default_factory=list)
+    infos: dict[PromptSetName, PromptInfo] = field(default_factory=dict)
+    sets: EmbeddedSets = field(default_factory=dict)
+
+    @property
+    def labels(self) -> list[str]:
+        return [name.label for name in self.classes]
 
 
 @dataclass(frozen=True)
@@ -84,13 +107,16 @@ class Cache(Container):
         return html_summary(title, counts)
 
     def table(self) -> "pd.DataFrame":
-        """A row for each image: path, label, split, group and sha256. What it lacks is missing (NaN)."""
+        """A row for each image: path, label, split, group, sha256, and the descriptive columns.
+
+        Every cell is text, as it was typed. An empty one is missing (NaN).
+        """
         import pandas as pd
 
         images = self.images
         columns = {"path": images.path, "label": self.label_names()}
         columns |= {"split": images.split, "group": images.group, "sha256": images.sha256}
-        return pd.DataFrame(columns).replace("", np.nan)
+        return pd.DataFrame(columns | dict(images.columns)).replace("", np.nan)
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The labelled images of every split, in the order of `table`, for scikit-learn.
@@ -131,6 +157,7 @@ class Cache(Container):
             label=texts([*self.classes, ""])[labels],
             split=self.strings("images/split", count),
             group=[""] * count if one_patient_code(groups) else groups,
+            columns={name: self._column(at, count) for at, name in enumerate(self.header.columns)},
             classes=self.classes,
         ).with_hashes(hashes)
         if self.format_version > 1:
@@ -176,17 +203,40 @@ class Cache(Container):
         return values.reshape(len(rows), count, self.taps[layer])
 
     def prompts(self, name: PromptSetName) -> EmbeddedPrompts:
-        sentences = self.strings(f"text/{name}/sentence")
-        count, classes = len(sentences), len(self.classes)
-        self.expect(f"text/{name}/embedding", "f", count, self.taps[EMBEDDING])
-        labels = self.indices(f"text/{name}/label", count, 0, classes)
-        if len(set(labels)) != classes:
-            raise self.damaged(f"/text/{name} lacks a class")
-        confusers = self.indices(f"text/{name}/confuser", count, NO_CONFUSER, classes)
-        return EmbeddedPrompts(sentences, labels, confusers, self.read(f"text/{name}/embedding"))
+        return self._prompts(f"text/{name}", len(self.classes))
 
-    def all_prompts(self) -> dict[PromptSetName, EmbeddedPrompts]:
+    def all_prompts(self) -> EmbeddedSets:
         return {name: self.prompts(name) for name in self.header.prompts}
+
+    @property
+    def texts(self) -> ClassTexts:
+        """The cache's own classes, with their prompts."""
+        return ClassTexts(self.header.dataset.classes, self.header.prompts, self.all_prompts())
+
+    @cached_property
+    def targets(self) -> dict[str, ClassTexts]:
+        """The same for each other column that `add_prompts` was given as a `target`."""
+        found = {}
+        for at, target in enumerate(self.header.targets):
+            count = len(target.classes)
+            sets = {name: self._prompts(f"targets/{at}/{name}", count) for name in target.prompts}
+            found[target.column] = ClassTexts(target.classes, target.prompts, sets)
+        return found
+
+    def features_digest(self) -> str:
+        """Stands for the stored features, whatever the rows' order and names. It reads only checksums."""
+        hashes, views = self.images.sha256, self.view_index
+        rows = rows_of(sorted(set(hashes)), hashes)
+        place = np.full(len(hashes), NO_ROW)
+        place[rows] = np.arange(len(rows))
+        view_rows = np.flatnonzero(place[views.image] != NO_ROW)
+        view_rows = view_rows[np.argsort(place[views.image[view_rows]], kind="stable")]
+        digest = hashlib.sha256()
+        for layer in self.taps:
+            digest.update(self.checksums(f"visual/{layer}")[rows].tobytes())
+            if len(view_rows):
+                digest.update(self.checksums(f"views/{layer}")[view_rows].tobytes())
+        return digest.hexdigest()
 
     def head(self) -> dict[str, np.ndarray]:
         """The final norm and projection; empty where the tower's head is of another kind."""
@@ -197,6 +247,20 @@ class Cache(Container):
         self.expect("head/norm_weight", "f", width)
         self.expect("head/norm_bias", "f", width)
         return {name: self.read(f"head/{name}") for name in HEAD_ARRAYS}
+
+    def _column(self, at: int, count: int) -> np.ndarray:
+        values = self.strings(f"columns/{at}/value")
+        return np.asarray(values[self.indices(f"columns/{at}/index", count, 0, len(values))])
+
+    def _prompts(self, folder: str, classes: int) -> EmbeddedPrompts:
+        sentences = self.strings(f"{folder}/sentence")
+        count = len(sentences)
+        self.expect(f"{folder}/embedding", "f", count, self.taps[EMBEDDING])
+        labels = self.indices(f"{folder}/label", count, 0, classes)
+        if len(set(labels)) != classes:
+            raise self.damaged(f"/{folder} lacks a class")
+        confusers = self.indices(f"{folder}/confuser", count, NO_CONFUSER, classes)
+        return EmbeddedPrompts(sentences, labels, confusers, self.read(f"{folder}/embedding"))
 
     def _known(self, layer: str) -> str:
         if layer not in self.taps:
@@ -222,39 +286,3 @@ def split_layers(
     return zip(
         widths, np.split(features, np.cumsum(list(widths.values()))[:-1], axis=1), strict=True
     )
-
-
-def cache_arrays(
-    layers: Mapping[str, int],
-    images: Table,
-    skipped: list[Skipped],
-    views: ViewIndex,
-    prompts: Mapping[PromptSetName, EmbeddedPrompts],
-    head: Mapping[str, np.ndarray],
-) -> dict[str, np.ndarray | Reserved]:
-    """Every array of a cache, with the features reserved."""
-    row_of = {sha256: row for row, sha256 in enumerate(images.sha256)}
-    arrays: dict[str, np.ndarray | Reserved] = {
-        "images/path": text_array(images.path),
-        "images/sha256": text_array(images.sha256),
-        "images/label": images.label.astype("<i4"),
-        "images/split": text_array(images.split),
-        "images/group": text_array(images.group),
-        "images/fingerprint": images.fingerprint,
-        "images/picture": np.array([row_of[picture] for picture in images.picture], "<i4"),
-        "skipped/path": text_array(file.path for file in skipped),
-        "skipped/reason": text_array(file.reason for file in skipped),
-        "views/image": views.image.astype("<i4"),
-        "views/number": views.number.astype("<i4"),
-        **{f"head/{name}": values.astype("<f4") for name, values in head.items()},
-    }
-    for name, embedded in prompts.items():
-        arrays[f"text/{name}/sentence"] = text_array(embedded.sentence)
-        arrays[f"text/{name}/label"] = embedded.label.astype("<i4")
-        arrays[f"text/{name}/confuser"] = embedded.confuser.astype("<i4")
-        arrays[f"text/{name}/embedding"] = embedded.embedding.astype("<f4")
-    for layer, width in layers.items():
-        arrays[f"visual/{layer}"] = Reserved((len(images), width))
-        if len(views.image):
-            arrays[f"views/{layer}"] = Reserved((len(views.image), width))
-    return arrays

@@ -7,7 +7,7 @@ every row is checked against its CRC32 when it is read.
 import os
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self
 
@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from featcache.errors import DamagedFileError, FeatcacheError, first_fault
 from featcache.textfiles import Schema
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CHECKSUMS = "crc32/"
 BLOCK_BYTES = 16 * 1024**2
 
@@ -61,7 +61,7 @@ class Container:
                 f"{self.path} is not a featcache {kind or 'file'}, or is damaged."
             )
         with self._hdf5_faults():
-            self._file = h5py.File(self.path, "r", locking=False)
+            self._file = _open(self.path)
         try:
             with self._hdf5_faults():
                 self._check_format(kind)
@@ -114,14 +114,19 @@ class Container:
         distinct, order = np.unique(wanted, return_inverse=True)
         with self._hdf5_faults():
             values = _read_sorted(dataset, distinct)
-            if name not in self._checksums:
-                self._checksums[name] = self._dataset(CHECKSUMS + name)[...]
-        wrong = row_checksums(values) != self._checksums[name][distinct]
+        wrong = row_checksums(values) != self.checksums(name)[distinct]
         if wrong.any():
             raise self.damaged(f"row {distinct[wrong][0]} of /{name} fails its checksum")
         if not all_finite(values):
             raise self.damaged(f"/{name} holds a value that is not finite")
         return values if np.array_equal(distinct, wanted) else values[order]
+
+    def checksums(self, name: str) -> np.ndarray:
+        """The stored CRC32 of each row."""
+        if name not in self._checksums:
+            with self._hdf5_faults():
+                self._checksums[name] = self._dataset(CHECKSUMS + name)[...]
+        return self._checksums[name]
 
     def blocks(self, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """(rows, values) over the whole array, in bounded memory."""
@@ -197,6 +202,14 @@ class Container:
             self._datasets[name] = node
         for name in self.array_names:
             self.expect(CHECKSUMS + name, "u", len(self._datasets[name]))
+
+
+def _open(path: Path) -> h5py.File:
+    """With no lock, unless this process has the file open with one: HDF5 insists that they agree."""
+    for locking in (False, None, "best-effort"):
+        with suppress(OSError):
+            return h5py.File(path, "r", locking=locking)
+    return h5py.File(path, "r", locking=True)
 
 
 def all_finite(values: np.ndarray) -> bool:

@@ -3,22 +3,60 @@
 import os
 from typing import Any
 
+from pydantic import JsonValue
+
 from featcache.catalogue.census import take_census
+from featcache.records import ClassName, EncoderInfo, Record
 from featcache.reporting import progress
 from featcache.store.cache import Cache
 from featcache.store.container import Container
+from featcache.store.contents import Contents
+
+
+class ModelSummary(Record):
+    """The part of a model's header that can be read without its method."""
+
+    class Description(Record, extra="allow"):
+        dataset: str
+        classes: list[ClassName]
+        encoder: EncoderInfo
+        more_encoders: list[EncoderInfo] = []
+        labels_used: int
+
+    method: str
+    options: dict[str, JsonValue]
+    description: Description
 
 
 def info(cache: str | os.PathLike[str]) -> dict[str, Any]:
-    """What a cache holds, as plain values. It reads no features.
+    """What a cache or a fitted model holds, as plain values. It reads no features.
 
     Args:
-        cache: A cache or its path.
+        cache: A cache or its path; or a model's file.
     """
+    with Container(cache, None) as file:
+        described = _of_model(file) if file.kind == "model" else _of_cache(cache)
+        size = file.path.stat().st_size
+        return described | {"kind": file.kind, "format_version": file.format_version, "bytes": size}
+
+
+def _of_model(file: Container) -> dict[str, Any]:
+    summary = file.read_header(ModelSummary)
+    described = summary.model_dump(mode="json")
+    wording = {name.label: name.wording for name in summary.description.classes}
+    return {
+        **described.pop("description"),
+        **described,
+        "classes": list(wording),
+        "wording": wording,
+    }
+
+
+def _of_cache(cache: str | os.PathLike[str]) -> dict[str, Any]:
     with Cache(cache) as opened:
         header = opened.header
         census = take_census(opened.images, header.dataset.classes, opened.skipped)
-        described = header.model_dump(mode="json")
+        described = header.model_dump(mode="json", exclude={"columns"})
         for name, prompts in described["prompts"].items():
             prompts["sentences"] = opened.shape(f"text/{name}/sentence")[0]
         return {
@@ -27,8 +65,6 @@ def info(cache: str | os.PathLike[str]) -> dict[str, Any]:
             "skipped": [file._asdict() for file in census.skipped],
             "findings": census.findings(),
             **described,
-            "format_version": opened.format_version,
-            "bytes": opened.path.stat().st_size,
         }
 
 
@@ -46,6 +82,6 @@ def verify(path: str | os.PathLike[str]) -> int:
                     advance(len(rows))
         is_cache = file.kind == "cache"
     if is_cache:
-        with Cache(path) as cache:  # each of these checks its arrays against the others
-            _ = cache.images, cache.skipped, cache.view_index, cache.all_prompts(), cache.head()
+        with Cache(path) as cache:  # reading them checks the arrays against each other
+            Contents.of(cache)
     return total

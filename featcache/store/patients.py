@@ -35,13 +35,13 @@ def coded_groups(cache: Cache, images: Table) -> tuple[np.ndarray, str]:
             f"The patients of {cache.path} were coded on another machine, so featcache cannot tell "
             f"which of them {min(named)!r} is. Give every image a group, or use the cache's codes."
         )
-    codes = {}
+    codes = {patient: patient for patient in set(images.patient)}
     for patient in named:
         site, own_id = site_and_id(patient)
         codes[patient] = (
             f"{site}group-{hmac.new(secret, own_id.encode(), 'sha256').hexdigest()[:20]}"
         )
-    return texts(codes.get(patient, patient) for patient in images.patient), our_key
+    return texts(codes[patient] for patient in images.patient), our_key
 
 
 def key_of(cache: Cache, images: Table) -> str:

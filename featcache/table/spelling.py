@@ -29,6 +29,11 @@ def natural_order(text: str) -> tuple[list[int | str], str]:
     return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], text
 
 
+def loosely(text: str) -> str:
+    """Equal for texts that differ only in case or spacing."""
+    return " ".join(unicodedata.normalize("NFKC", visible(text)).casefold().split())
+
+
 def site_and_id(group: str) -> tuple[str, str]:
     """A group's two parts: the mark of the cache that it was merged from, if any, and the rest."""
     own_id = SITE.sub("", group, count=1)
@@ -38,7 +43,7 @@ def site_and_id(group: str) -> tuple[str, str]:
 def comparable(group: str) -> str:
     """One spelling for `P1` and `p1`, or for `12`, `12.0` and `012`. Empty for `unknown`."""
     site, own_id = site_and_id(group)
-    text = " ".join(unicodedata.normalize("NFKC", visible(own_id)).casefold().split())
+    text = loosely(own_id)
     if PLACEHOLDER.fullmatch(text):
         return ""
     return site + "+".join(re.sub(r"^0*(\d+)([.,]0*)?$", r"\1", part) for part in text.split("+"))

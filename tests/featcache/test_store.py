@@ -107,7 +107,7 @@ def test_a_file_outside_the_format_is_refused_on_opening(own_cache, replace):
 
 def test_a_newer_format_is_refused_with_advice(own_cache):
     with h5py.File(own_cache, "r+") as file:
-        file.attrs["format_version"] = np.int32(3)
+        file.attrs["format_version"] = np.int32(4)
     with pytest.raises(FeatcacheError, match="Upgrade featcache"):
         featcache.info(own_cache)
 

@@ -20,15 +20,15 @@ from featcache.records import (
     EncoderInfo,
     ViewInfo,
     layer_prefix,
-    layers_of,
     with_shared_pixel_version,
 )
 from featcache.sharing.merging.prompts import joined_prompts
 from featcache.sharing.merging.tables import image_tables, joined_table
-from featcache.sources.source import check_spelling
-from featcache.store.cache import Cache, ViewIndex, cache_arrays
-from featcache.store.rewrite import Copy, write_copies
-from featcache.table.table import Table
+from featcache.sharing.outputs import claim
+from featcache.store.cache import Cache, ViewIndex
+from featcache.store.contents import Contents, Copy, copied, write_cache
+from featcache.table.spelling import loosely
+from featcache.table.table import NO_ROW, Table, rows_of
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +57,14 @@ def merge(
     if len({Path(path).resolve() for path in paths}) < max(len(paths), 2):
         raise FeatcacheError("Name at least two caches, and each only once.")
     check_outputs({"cache": target}, paths, overwrite=overwrite)
-    if target.exists() and not overwrite:
-        raise FeatcacheError(f"{target} exists. Choose another name, or pass `overwrite`.")
+    is_still_ours = claim([target], overwrite)
     with ExitStack() as stack:
         opened = [stack.enter_context(Cache(path)) for path in paths]
-        _merge(opened, target, name, separate_patients)
+        contents, copies = _merged(opened, target, name, separate_patients)
+        write_cache(target, contents, copied(copies), still_wanted=is_still_ours)
+    census = take_census(contents.images, contents.header.dataset.classes, contents.skipped)
+    for finding in census.findings():
+        log.warning(finding)
     return Cache(target)
 
 
@@ -82,7 +85,9 @@ class _Encoder:
     shares: list[_Share]
 
 
-def _merge(caches: list[Cache], target: Path, name: str | None, separate_patients: bool) -> None:
+def _merged(
+    caches: list[Cache], target: Path, name: str | None, separate_patients: bool
+) -> tuple[Contents, list[Copy]]:
     classes, tables = _classes(caches, target), image_tables(caches)
     labels = [each.label for each in classes]
     images, group_key = joined_table(caches, tables, labels, separate_patients)
@@ -107,17 +112,14 @@ def _merge(caches: list[Cache], target: Path, name: str | None, separate_patient
     merged_paths = set(images.path)
     skipped = [file for cache in caches for file in cache.skipped if file.path not in merged_paths]
     skipped = list(dict.fromkeys(skipped))
-    layers = layers_of(header.encoders)
-    arrays = cache_arrays(layers, images, skipped, views, prompts, leading[0].head())
     copies = [
         copy
         for position, encoder in enumerate(encoders)
         for share in encoder.shares
         for copy in _copies(share, encoder.info, position, views)
     ]
-    write_copies(target, header, arrays, copies)
-    for finding in take_census(images, classes, skipped).findings():
-        log.warning(finding)
+    targets = {column: texts for c in reversed(leading) for column, texts in c.targets.items()}
+    return Contents(header, images, skipped, views, prompts, leading[0].head(), targets), copies
 
 
 def _classes(caches: list[Cache], target: Path) -> list[ClassName]:
@@ -126,8 +128,22 @@ def _classes(caches: list[Cache], target: Path) -> list[ClassName]:
         for each in cache.header.dataset.classes:
             by_label.setdefault(each.label, each)
     refuse_past(MAX_CLASSES, len(by_label), "classes", target)
-    check_spelling(by_label, target, settled=max((cache.classes for cache in caches), key=len))
+    _refuse_two_spellings(caches)
     return list(by_label.values())
+
+
+def _refuse_two_spellings(caches: list[Cache]) -> None:
+    """`Normal` in one cache and `normal` in another is usually one class. One cache may have both."""
+    spellings: dict[str, tuple[Cache, str]] = {}
+    for cache in sorted(caches, key=lambda cache: -len(cache.classes)):
+        for label in cache.classes:
+            first, known = spellings.setdefault(loosely(label), (cache, label))
+            if label != known and label not in first.classes:
+                raise FeatcacheError(
+                    f"The labels {known!r} of {first.path} and {label!r} of {cache.path} differ only "
+                    "in case or spacing. Spell them alike in the folders or tables, or tell them "
+                    "apart, and `extract()` again, which encodes nothing."
+                )
 
 
 def _encoders(caches: list[Cache]) -> list[EncoderInfo]:
@@ -154,9 +170,8 @@ def _gather(info: EncoderInfo, caches: list[Cache], tables: list[Table], images:
         identities = [own.identity.unversioned for own in cache.header.encoders]
         if info.identity.unversioned not in identities:
             continue
-        row_of = {sha256: row for row, sha256 in enumerate(table.sha256)}
-        rows = np.array([row_of.get(sha256, -1) for sha256 in images.sha256])
-        if len(given := np.flatnonzero(wanted & (rows >= 0))):
+        rows = rows_of(images.sha256, table.sha256)
+        if len(given := np.flatnonzero(wanted & (rows != NO_ROW))):
             position = identities.index(info.identity.unversioned)
             shares.append(_Share(cache, position, rows[given], given))
             own_layers = cache.header.encoders[position].taps
@@ -177,7 +192,7 @@ def _lacking(info: EncoderInfo, caches: list[Cache], paths: list[str]) -> Featca
         if own.identity.unversioned != info.identity.unversioned
     ]
     nearest = min(others, key=lambda other: other.name != info.name)
-    cause = f" ({nearest.identity.differences(info.identity)})" * (nearest.name == info.name)
+    cause = f" ({nearest.identity.differences(info.identity)})" if nearest.name == info.name else ""
     return FeatcacheError(
         f"The caches have different encoders{cause}, and no cache has {info.name}'s features of "
         f"{len(paths):,} images ({name_some(paths, 3)}). Every image needs every encoder: add it "
