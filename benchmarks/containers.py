@@ -51,8 +51,8 @@ def _seconds(source: Path) -> float:
     started = time.process_time()
     listing = read_source(source).listing
     reader = Reader(listing.storage, PixelRules(), [INPUT], ViewRecipe())
-    for entry in listing.entries:
-        assert reader.read(Request(entry.path, [CLEAN])).inputs
+    for path in listing.table.path:
+        assert reader.read(Request(path, [CLEAN])).inputs
     return time.process_time() - started
 
 

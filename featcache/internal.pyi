@@ -45,7 +45,9 @@ from .store.writer import write_container as write_container
 from .table.spelling import natural_order as natural_order
 from .table.table import Skipped as Skipped
 from .table.table import Table as Table
+from .textfiles import EditableCsv as EditableCsv
 from .textfiles import csv_records as csv_records
 from .textfiles import csv_text as csv_text
+from .textfiles import guarded as guarded
 from .textfiles import read_text as read_text
 from .textfiles import unguarded as unguarded

@@ -80,6 +80,37 @@ class SourceOptions(Record):
     keep_columns: list[str] | None = None  # further ones to keep; if it is empty, none is kept
 
 
+class Layout(Record):
+    """How a source is read. A text names a column, and a number a level of folders, from 1.
+
+    Attributes:
+        tables: The files inside the source that the columns come from.
+        label: One column or level, or a column of marks for each class.
+        split: The first of these that a row has.
+        group: All of these, joined.
+        group_pattern: Or else the part of each path that this regular expression matches.
+        wording: A column with the names of labels that are codes.
+        finding, several: As in `Columns`.
+        passed_through: Folders that only some branches have, and that do not count as a level.
+        left_out: How many files were left out, by the reason.
+    """
+
+    tables: list[str] = []
+    path: str = ""
+    label: list[str | int] = []
+    split: list[str | int] = []
+    group: list[str | int] = []
+    group_pattern: str = ""
+    wording: str = ""
+    finding: str | None = None
+    several: Literal["drop", "keep"] | None = None
+    passed_through: list[str] = []
+    left_out: dict[str, int] = {}
+
+    def but(self, **changes: object) -> "Layout":
+        return self.model_copy(update=changes)
+
+
 class DatasetInfo(Record):
     """`group_key` tells which key turned the groups into codes; it is empty if none did."""
 
@@ -91,6 +122,7 @@ class DatasetInfo(Record):
     train_per_class: int | None = None
     split_file_sha256: str = ""
     source: SourceOptions | None = None
+    layout: Layout | None = None
     group_key: str = ""
 
     @property

@@ -1,12 +1,15 @@
 """Users' text, JSON and TOML files, with errors that name the file and the cause; and our CSV."""
 
+import codecs
 import csv
 import io
 import json
+import os
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +19,7 @@ from featcache.errors import FeatcacheError, first_fault, name_some
 from featcache.limits import MAX_KEY_PARTS, MAX_TABLE_BYTES, refuse_past
 
 Schema = TypeVar("Schema", bound=BaseModel)
+SEPARATORS = ",;\t|"
 FORMULA = re.compile(r"[\t\r]|\s*[=+@-]")
 KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 LONG_KEY = re.compile(rf"(?:\.{KEY_PART}){{{MAX_KEY_PARTS}}}")
@@ -79,17 +83,63 @@ def validated(schema: type[Schema], content: object, where: object) -> Schema:
         raise FeatcacheError(f"{where}: {first_fault(error)}.") from None
 
 
+def csv_rows(
+    text: str, separator: str, where: object, *, as_typed: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """The one CSV parser: each row's line number and cells.
+
+    Spaces around a cell are dropped. With `as_typed` they stay, and a stray quote is an error.
+    """
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, skipinitialspace=not as_typed, strict=as_typed
+    )
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells if as_typed else [cell.strip() for cell in cells]
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise FeatcacheError(f"{where}, line {line}: {error}. Is a quote left open?") from None
+
+
+@dataclass
+class EditableCsv:
+    """A user's CSV file, to be changed and saved again with its own separator, rows and columns.
+
+    `rows` are as typed, the header first. Pass a cell that you add through `guarded`.
+    """
+
+    rows: list[list[str]] = field(default_factory=list)
+    separator: str = ","
+    has_byte_order_mark: bool = False
+
+    @classmethod
+    def read(cls, path: Path) -> "EditableCsv":
+        data = read_bytes(path)
+        text = as_text(data, path)
+        separator = max(SEPARATORS, key=text.partition("\n")[0].count)
+        rows = [cells for _, cells in csv_rows(text, separator, path, as_typed=True)]
+        return cls(rows, separator, data.startswith(codecs.BOM_UTF8))
+
+    def text(self) -> str:
+        buffer = io.StringIO()
+        csv.writer(buffer, delimiter=self.separator, lineterminator=os.linesep).writerows(self.rows)
+        # Excel reads a file as UTF-8 only while it keeps the mark that Excel gave it.
+        return ("\ufeff" if self.has_byte_order_mark else "") + buffer.getvalue()
+
+
 def csv_text(rows: Iterable[Iterable[object]]) -> str:
     """CSV in which no text can run as a spreadsheet formula: such a cell gains a leading quote."""
     buffer = io.StringIO()
-    csv.writer(buffer, lineterminator="\n").writerows(map(_guarded, row) for row in rows)
+    csv.writer(buffer, lineterminator="\n").writerows(map(guarded, row) for row in rows)
     return buffer.getvalue()
 
 
 def csv_records(path: Path) -> list[dict[str, str]]:
     """The rows of a file that `csv_text` wrote."""
-    rows = csv.DictReader(io.StringIO(read_text(path)))
-    return [{name: unguarded(cell) for name, cell in row.items()} for row in rows]
+    rows = (cells for _, cells in csv_rows(read_text(path), ",", path, as_typed=True) if cells)
+    header = next(rows, [])
+    return [dict(zip(header, map(unguarded, cells), strict=False)) for cells in rows]
 
 
 def unguarded(cell: str) -> str:
@@ -97,7 +147,8 @@ def unguarded(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and FORMULA.match(cell, 1) else cell
 
 
-def _guarded(cell: object) -> object:
+def guarded(cell: Any) -> Any:
+    """The cell, with a quote before it if a spreadsheet would run it as a formula."""
     if isinstance(cell, str) and FORMULA.match(cell) and not PLAIN_NUMBER.fullmatch(cell):
         return "'" + cell
     return cell

@@ -118,4 +118,5 @@ def test_an_expected_failure_is_one_line_that_names_the_cause(
     monkeypatch.chdir(tmp_path)
     ran = run(*({"CACHE": cache, "IMAGES": images}.get(word, word) for word in command.split()))
     assert ran.code == 1 and not ran.out
-    assert ran.err.startswith("Error: ") and ran.err.count("\n") == 1 and says in ran.err
+    (error,) = (line for line in ran.err.splitlines() if not line.startswith("Layout: "))
+    assert error.startswith("Error: ") and says in error

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from featcache.errors import FeatcacheError, name_some
-from featcache.sources.groups import NOBODY, one_patient_code
-from featcache.sources.listing import Listing
+from featcache.sources.patients import NOBODY, one_patient_code
 from featcache.table.table import NO_ROW, SPLITS, Skipped, Table, member, rows_of
 from featcache.table.twins import FINGERPRINT_BYTES
 
@@ -32,13 +31,6 @@ class Catalogue:
     images: Table
     skipped: list[Skipped]
     notes: list[str]
-
-
-def table_of(listing: Listing) -> Table:
-    cells = {role: [getattr(e, role) for e in listing.entries] for role in listing.columns}
-    return Table.of([entry.path for entry in listing.entries], classes=listing.labels).with_cells(
-        **cells
-    )
 
 
 def catalogue_of(

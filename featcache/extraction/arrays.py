@@ -16,9 +16,9 @@ from featcache.extraction.values import as_float16, as_labels, as_texts
 from featcache.outputs import check_outputs
 from featcache.records import EMBEDDING, CacheHeader, DatasetInfo, EncoderInfo, Identity
 from featcache.rules import PixelRules, Preprocessing
-from featcache.sources.listing import Entry, Listing, clean_path, is_absolute
+from featcache.sources.listing import clean_path, is_absolute
 from featcache.sources.names import split_named
-from featcache.sources.source import check_listing, class_names
+from featcache.sources.source import check_table, class_names
 from featcache.store.cache import Cache
 from featcache.store.contents import Block, Contents, write_cache
 from featcache.table.table import Table
@@ -84,9 +84,8 @@ def from_arrays(
     )
     rows = (b"".join(values[row].tobytes() for values in layers.values()) for row in range(count))
     images = images.with_hashes(hashlib.sha256(row).hexdigest() for row in rows)
-    entries = map(Entry, images.path, images.label_names, images.split, images.group)
-    check_listing(listing := Listing(Path(), list(entries)), target)
-    dataset = DatasetInfo(name=target.stem, classes=class_names(listing, {}, target))
+    check_table(images, target)
+    dataset = DatasetInfo(name=target.stem, classes=class_names(images.classes, {}, target))
     header = CacheHeader(dataset=dataset, encoder=info, prompts={})
     blocks = (Block(f"visual/{name}", np.arange(count), values) for name, values in layers.items())
     write_cache(target, Contents(header, images), blocks)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from featcache import home
-from featcache.catalogue.catalogue import Catalogue, table_of
+from featcache.catalogue.catalogue import Catalogue
 from featcache.catalogue.census import Census, take_census
 from featcache.errors import FeatcacheError, name_some
 from featcache.extraction import options
@@ -23,6 +23,7 @@ from featcache.prompts.choose import choose_prompts
 from featcache.prompts.sets import PromptSets
 from featcache.records import Columns, DatasetInfo, GroupSource
 from featcache.rules import Preprocessing, Resize
+from featcache.sources.layouts.reader import describe
 from featcache.sources.source import read_source, wording_notes
 from featcache.store.cache import Cache
 from featcache.typed import Names, classes_in, names_in, numbers_in, pairs_in
@@ -150,9 +151,10 @@ def extract(
             resize=resize,
         )
         found = read_source(source, Path(root) if root else None, said, columns)
-        if earlier and "label" not in found.listing.columns:
-            found.listing.extra_classes = [*found.listing.extra_classes, *earlier.classes]
-            found.listing.class_order += earlier.classes
+        if earlier and "label" not in found.listing.table.stated:
+            found.listing.table = found.listing.table.with_classes(
+                [*said.classes, *earlier.classes]
+            )
             found.listing.wording |= {c.label: c.wording for c in earlier.header.dataset.classes}
         if unknown := set(wording) - set(found.listing.labels):
             raise FeatcacheError(
@@ -161,6 +163,8 @@ def extract(
             )
         dataset = options.dataset_info(before, found, said, name, modality, train_per_class)
         sets = choose_prompts(found, dataset.classes, prompt_files, earlier)
+    if found.listing.layout:
+        log.info(describe(found.listing.layout))
     for note in [*found.listing.notes, *wording_notes(dataset.classes, found, said.wording)]:
         log.warning(note)
     pixels = options.pixel_rules(
@@ -182,7 +186,7 @@ def extract(
         limit = dataset.train_per_class
         return Plan(
             found.listing,
-            table_of(found.listing),
+            found.listing.table,
             reader,
             view_info,
             limit,

@@ -51,7 +51,7 @@ def look_ahead(reader: Reader, paths: Sequence[str], listing: Listing) -> None:
         if kind != PLAIN or any_may_need_rules:
             require_rules(reader, alike[:FILES_OF_A_KIND], alike, listing.root)
     if any(_kind(reader.storage, path) != PLAIN for path in _some(reader, paths)):
-        _refuse_blank(reader, [entry.path for entry in listing.entries], listing.root)
+        _refuse_blank(reader, list(listing.table.path), listing.root)
 
 
 def require_rules(

@@ -77,7 +77,10 @@ def dataset_info(
     info |= {
         "modality": _one_spelling(info.get("modality", "")),
         "train_per_class": info.get("train_per_class") or None,
-        "classes": class_names(source.listing, said.wording, source.path),
+        "classes": class_names(
+            source.listing.labels, source.listing.wording | said.wording, source.path
+        ),
+        "layout": source.listing.layout,
         "split_file_sha256": source.listing.split_file_sha256,
         "source": said.model_copy(update={"labelled_by_table": True}) if source.is_table else said,
     }

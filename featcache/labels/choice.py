@@ -13,7 +13,7 @@ from featcache.labels.names import same_but_for_case
 from featcache.labels.tables import LabelsTable, laid_over, read_labels
 from featcache.limits import MAX_CLASSES, AnyPath, listed, refuse_past
 from featcache.records import Columns
-from featcache.sources.tables import labels as source_labels
+from featcache.sources.tables.labels import NOT_KNOWN, labels_in
 from featcache.store.cache import Cache, ClassTexts
 from featcache.store.patients import in_own_naming
 from featcache.table.spelling import natural_order, visible
@@ -159,11 +159,8 @@ def _values_meant(wanted: object, present: set[str], where: str) -> Iterable[str
 def _labelled_by(images: Table, column: str, choice: Columns, cache_path: Path) -> Table:
     """The table with that column's values as its only labels and classes."""
     where = f"{cache_path}, column {column!r}"
-    cleaned, notes = source_labels.cleaned_labels(list(images.column(column)), ())
-    found = source_labels.one_label_each(
-        source_labels.findings_in_labels(cleaned, ()), choice, where
-    )
-    labels = [label or "" for label in found]
+    cells = [cell or NOT_KNOWN for cell in images.column(column)]
+    labels, _, notes = labels_in({column: cells}, choice, where)
     for note in notes:
         log.warning(f"{where}: {note}")
     images = images.with_cells(label=labels).with_classes(())

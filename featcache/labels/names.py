@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Container, Sequence
 
-from featcache.sources.listing import Entry, clean_path, is_absolute
+from featcache.sources.listing import is_absolute
 from featcache.sources.names import folded
 from featcache.sources.tables.finder import Finder
 from featcache.store.cache import Cache
@@ -19,10 +19,9 @@ def finder_of(cache: Cache) -> Finder:
 
 def paths_in(cache: Cache, typed: Sequence[str]) -> list[str]:
     """What the cache calls each of the paths in a table. One that it lacks stays as it is."""
-    entries = [Entry(clean_path(path)) for path in typed if path]
-    found = iter(finder_of(cache).resolve(entries, cache.path)[0] if entries else ())
+    found, _ = finder_of(cache).resolve(typed, cache.path)
     known = set(cache.images.path)
-    return [path and stored_as(next(found).path, known) for path in typed]
+    return [stored_as(path, known) for path in found]
 
 
 def stored_as(path: str, known: Container[str]) -> str:

@@ -48,15 +48,13 @@ def read_labels(cache: Cache, path: Path, given: Columns, with_labels: bool) -> 
                 find_groups=find_groups,
                 finder=finder,
                 classes=cache.classes,
+                read_labels=with_labels,
             )
         except FeatcacheError:
             if find_groups and said.groups == "none":  # the answer to a question about groups
                 return read(before, find_groups=False)
             raise
-        entries = [*found.entries, *found.set_aside]
-        cells = {role: [getattr(entry, role) for entry in entries] for role in found.present}
-        table = Table.of([entry.path for entry in entries]).with_cells(**cells)
-        table = table.with_cells(path=[stored_as(typed, known) for typed in table.path])
+        table = found.table.with_cells(path=[stored_as(typed, known) for typed in found.table.path])
         return LabelsTable(path, table, found.notes, found.to_fill_in)
 
     # These two rewrite labels, so they hold only for the table that they were given for.

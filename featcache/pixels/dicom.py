@@ -11,7 +11,8 @@ from featcache.pixels.dicom_grey import holder, numbers, show_grey
 from featcache.pixels.levels import stretch
 from featcache.pixels.raster import Shown, check_size, judged, not_one_image
 from featcache.rules import PixelRules
-from featcache.sources.groups import NOBODY, PATIENT_CODE, comparable
+from featcache.sources.patients import NOBODY, PATIENT_CODE
+from featcache.table.spelling import comparable
 
 if TYPE_CHECKING:
     from pydicom import Dataset

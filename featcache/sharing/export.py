@@ -163,7 +163,7 @@ def _shared_header(
         )
         for encoder in header.encoders
     ]
-    changes = {"name": name, "source": None, "group_key": group_key}
+    changes = {"name": name, "source": None, "layout": None, "group_key": group_key}
     return CacheHeader(
         dataset=header.dataset.model_copy(update=changes),
         encoder=encoders[0],

@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from featcache.table.spelling import visible
+
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -14,6 +16,8 @@ OTHER_SPLIT_WORDS = {
     **dict.fromkeys(("eval", "evaluation"), "val"),
     **dict.fromkeys(("tst", "holdout"), "test"),
 }
+# Marks that only part words. A hyphen does so between two of them; at a word's end it is a minus.
+PUNCTUATION = re.compile(r"""(?:[\s_.,:;/\\'"()\[\]]|(?<=\w)-(?=\w)|(?<= )-(?= ))+""")
 # As in `001.Black_footed_Albatross`, `n02085620-Chihuahua` and `03_LYMPHO`.
 NUMBERED = re.compile(r"(?:n\d{8}|(?:class|c)?[ _-]?\d+)(?:[._)-]+ *| +- +| +(?=[A-Z]))([^\W\d].*)")
 CODE = re.compile(
@@ -27,11 +31,6 @@ CODE = re.compile(
 )
 
 
-def natural_order(text: str) -> tuple[list[int | str], str]:
-    pieces = re.split(r"([0-9]{1,18})", text.casefold())
-    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], text
-
-
 def split_named(name: str) -> str | None:
     """`train`, `val` or `test` for the ways people write them, such as `Training_Set`."""
     return SPLIT_NAMES.get(re.sub(r"[ _-]?(set|data|images)$", "", name.strip().casefold()))
@@ -42,16 +41,35 @@ def words_of(name: str) -> list[str]:
 
 
 def split_in(name: str) -> str | None:
-    """The same for a name with other words in it: `seg_train`, `val2017`, `ISIC_Test_Input`."""
+    """The split in a name that has other words too: `seg_train`, `val2017`, `ISIC_Test_Input`."""
     named = {OTHER_SPLIT_WORDS.get(word) or split_named(word) for word in words_of(name)} - {None}
     if named == {"train", "val"}:  # what is left once the test images are set aside
         return "train"
     return named.pop() if len(named) == 1 else None
 
 
+def spelt_alike(name: str) -> str:
+    """Equal for names that differ only in case or spacing."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
 def folded(name: str) -> str:
-    """Equal for names that differ only in case, spacing or punctuation."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name).casefold()) or name
+    """Equal for names that differ only in case, spacing or punctuation, but not in a sign or a number.
+
+    `Patient ID` is `patient_id`. `HER2+` is not `HER2-`, and `1.5` is not `15`.
+    """
+
+    def what_counts(gap: re.Match[str]) -> str:
+        is_in_a_number = text[: gap.start()][-1:].isdigit() and text[gap.end() :][:1].isdigit()
+        return gap[0] if is_in_a_number else ""
+
+    text = spelt_alike(visible(name))
+    return PUNCTUATION.sub(what_counts, text) or name
+
+
+def bare(name: str) -> str:
+    """Only the letters and digits, in lower case: for looking a header up among usual names."""
+    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def readable(label: str) -> str:

@@ -13,12 +13,12 @@ from featcache.errors import FeatcacheError
 from featcache.limits import MAX_IMAGES, refuse_past
 from featcache.records import Columns
 from featcache.sources.formats import TABLE_SUFFIXES
-from featcache.sources.layouts.contents import list_images
-from featcache.sources.layouts.tables import finder_in, listed_paths, load_grid
-from featcache.sources.names import natural_order
+from featcache.sources.layouts.collection import list_images
+from featcache.sources.layouts.tables import finder_in, listed_paths
 from featcache.sources.storage.base import Combined, Folder, Storage
 from featcache.sources.storage.containers import open_container, open_tree
 from featcache.sources.storage.memory import InMemory
+from featcache.table.spelling import natural_order
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ ImageInput = str | os.PathLike[str] | Image.Image | np.ndarray
 
 
 class Queries(NamedTuple):
-    """`paths` has an id for each row of the answer, so it may repeat one."""
+    """Images to predict. `paths` has an id for each row of the answer, so it may repeat one."""
 
     paths: list[str]
     storage: Storage
@@ -35,7 +35,7 @@ class Queries(NamedTuple):
 def list_queries(
     inputs: Sequence[ImageInput], root: Path | None, columns: Columns = Columns()
 ) -> Queries:
-    """In the order given. If there is just one folder or table, its paths are relative to it."""
+    """The images, in the order given. Those of a single folder or table are relative to it."""
     paths: list[str] = []
     homes: dict[str, tuple[Storage, str]] = {}
     for position, given in enumerate(inputs):
@@ -60,13 +60,11 @@ def _images_in(path: Path, root: Path | None, columns: Columns) -> tuple[Storage
     """What holds some images, where that is, and their paths in it."""
     storage: Storage
     if opened := Folder(path) if path.is_dir() else open_container(path):
-        listing = list_images(opened, "a table of paths")
-        paths, notes = [entry.path for entry in listing.entries], listing.notes
-        storage, start = listing.storage, path
+        storage, paths, notes = list_images(opened)
+        start = path
     elif path.suffix.lower() in TABLE_SUFFIXES:
         storage = tree = open_tree(start := root or path.parent)
-        finder = finder_in(tree)
-        paths, notes = listed_paths(load_grid(path, finder, columns.path), columns, finder)
+        paths, notes = listed_paths(path, columns.path, finder_in(tree))
     else:
         return Folder(Path()), Path(), [path.as_posix()]
     for note in notes:

@@ -1,10 +1,11 @@
-"""Reads whatever was given as SOURCE, and checks the listing."""
+"""Reads whatever was given as SOURCE into a listing, and checks that."""
 
-import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from featcache.errors import FeatcacheError, name_some
 from featcache.limits import MAX_CLASSES, MAX_IMAGES, MAX_NAME_CHARACTERS, refuse_past
@@ -13,17 +14,21 @@ from featcache.sources.datasets.coop import find_image_folder, is_split_file, li
 from featcache.sources.datasets.manifests import Manifest, read_manifest, shipped_manifests
 from featcache.sources.datasets.reading import list_manifest
 from featcache.sources.formats import TABLE_SUFFIXES
-from featcache.sources.layouts.contents import list_collection
-from featcache.sources.layouts.folders import leave_out
-from featcache.sources.layouts.tables import finder_in, listing_of, read_label_table
+from featcache.sources.layouts.collection import list_collection
+from featcache.sources.layouts.files import leave_out
+from featcache.sources.layouts.instructions import EVERY_OPTION, NONE, Instructions
+from featcache.sources.layouts.tables import list_table
 from featcache.sources.listing import Listing, relative_to_root
-from featcache.sources.names import is_code, readable, without_numbering
+from featcache.sources.names import is_code, readable, spelt_alike, without_numbering
 from featcache.sources.storage.base import Folder
 from featcache.sources.storage.containers import open_container, open_tree
+from featcache.table.table import Table, check_splits
 
 
 @dataclass(frozen=True)
 class Source:
+    """What was given to `extract`. Its `name` is the data set's, unless the user gives another."""
+
     name: str
     listing: Listing
     manifest: Manifest | None
@@ -37,45 +42,129 @@ def read_source(
     options: SourceOptions = SourceOptions(),
     given_columns: Columns = Columns(),
 ) -> Source:
-    """A table must have the `given_columns`; those in `options` may date from another table."""
+    """List a source. The `given_columns` must apply; those in `options` may be another source's."""
     path = locate(source, root)
+    told = Instructions.of(options, given_columns)
     suffix = "" if path.is_dir() else path.suffix.lower()
-    name = path.absolute().resolve().name if path.is_dir() else path.stem
-    manifest = read_manifest(path) if suffix == ".toml" else None
-    opened = Folder(path) if path.is_dir() else open_container(path)
-    if manifest:
-        listing = list_manifest(manifest, name, root or path.parent, options)
-    elif opened:
+    name = path.resolve().name if path.is_dir() else path.stem
+    manifest, is_table = None, False
+    if suffix == ".toml":
+        manifest = read_manifest(path)
+        listing = list_manifest(manifest, name, root or path.parent, options, told)
+    elif opened := Folder(path) if path.is_dir() else open_container(path):
         if root and path.resolve() != root.resolve():
             raise FeatcacheError(f"{source} holds the images already: leave out `root`.")
-        listing = list_collection(opened, options, given_columns)
+        listing = list_collection(opened, options, told)
+    elif suffix == ".json" and is_split_file(path):
+        told.refuse(EVERY_OPTION, path, "a split file has no columns or levels.")
+        listing = find_image_folder(list_split_file(path, root or path.parent))
+    elif is_table := suffix in TABLE_SUFFIXES:
+        listing = list_table(path, open_tree(root or path.parent), options, told)
     else:
-        listing = _list_file(path, root, options, given_columns)
-        leave_out(listing, options.exclude)
-    entries = listing.entries
-    if listing.root.is_dir():
-        listing.root, entries = relative_to_root(entries, listing.root, path)
+        raise FeatcacheError(
+            f"{path} is not a folder, a table (CSV, Excel, Parquet, JSON lines), a container (zip, "
+            "tar, Parquet, .npz), a CoOp split (.json) or a manifest (.toml). If it holds labels, "
+            "export or write them as a CSV with the columns path and label."
+        )
+    _tidy(listing, options, path)
+    if not len(listing.table):
+        raise FeatcacheError(" ".join([f"{path}: found no images.", *listing.notes]))
+    check_table(listing.table, path)
+    if not (manifest or options.classes):
+        _ask_about_a_single_class(listing, told, path)
+    return Source(name, listing, manifest, path, is_table)
+
+
+def locate(source: str | Path, root: Path | None) -> Path:
+    """The source's file or folder. That of a data set that is known by name is its manifest."""
+    path, shipped = Path(source), shipped_manifests()
+    if root and not root.exists():
+        raise FeatcacheError(f"`root={root}` is not a folder.")
+    if root and str(source).lower() in shipped:
+        return shipped[str(source).lower()]
+    if not path.exists():
+        if str(source).lower() in shipped:
+            raise FeatcacheError(f"Say where your copy of {source} is, with `root`.")
+        raise FeatcacheError(
+            f"{source} is no folder, no file, and not a name that `datasets()` lists."
+        )
+    return path
+
+
+def _tidy(listing: Listing, options: SourceOptions, source: Path) -> None:
+    """Apply the options that hold for every kind of source, and drop rows that repeat another."""
+    listing.root, paths = relative_to_root(list(listing.table.path), listing.root, source)
+    listing.table = listing.table.with_cells(path=paths)
+    leave_out(listing, options.exclude)
+    table = listing.table
     if options.groups == "none":
-        entries = [entry._replace(group="") for entry in entries]
-        listing.columns.add("group")
+        table = table.with_cells(group=[""] * len(table))
         listing.takes_patient_ids = False
-    listing.entries = list(dict.fromkeys(entries))
-    listing.columns |= {
-        c for c in ("label", "split", "group") if any(getattr(e, c) for e in entries)
-    }
-    listing.extra_classes = options.classes
-    listing.class_order = [*options.classes, *listing.class_order]
-    check_listing(listing, path)
-    return Source(name, listing, manifest, path, is_table=not (manifest or opened))
+    first_rows: dict[tuple[object, ...], int] = {}
+    for row, cells in enumerate(
+        zip(table.path, table.label, table.split, table.group, strict=True)
+    ):
+        first_rows.setdefault(cells, row)
+    table = table.take(np.fromiter(first_rows.values(), np.int64))
+    in_use = set(table.label_names)
+    listing.table = table.with_classes(
+        [*options.classes, *filter(in_use.__contains__, table.classes)]
+    )
 
 
-def class_names(listing: Listing, wording: dict[str, str], where: Path) -> list[ClassName]:
-    """Each class with its words in prompts: from `wording`, else the source's, else the label's."""
-    chosen = without_numbering(listing.labels) | listing.wording | wording
-    check_spelling(listing.labels, where, settled=chosen)
+def _ask_about_a_single_class(listing: Listing, told: Instructions, source: Path) -> None:
+    """One class is nearly always a misreading: the wrong column, or a folder that is no class."""
+    if len(listing.labels) != 1:
+        return
+    found = f"{source}: every labelled image is of one class, {listing.labels[0]!r}."
+    if not listing.layout or told.said("label"):
+        listing.notes.append(found)
+        return
+    label = "+".join(map(str, listing.layout.label))
+    raise FeatcacheError(
+        " ".join(
+            [
+                f"{found} If that is right, pass `columns.label={label}`. If the images have no "
+                f"labels, pass `columns.label={NONE}`.",
+                *listing.notes,
+            ]
+        )
+    )
+
+
+def check_table(table: Table, source: Path) -> None:
+    """Refuse a table that is past a limit, or that a cache could not hold."""
+    refuse_past(MAX_IMAGES, len(table), "images", source)
+    refuse_past(MAX_CLASSES, len(table.classes), "classes", source)
+    for cells in (table.path, table.classes, set(table.group)):
+        longest = max(map(len, cells), default=0)
+        refuse_past(MAX_NAME_CHARACTERS, longest, "characters in one name", source)
+        if odd := next(
+            (text for text in cells if "\0" in text or "\n" in text or "\r" in text), ""
+        ):
+            raise FeatcacheError(f"{source}: a line break or a NUL in {odd[:80]!r}.")
+    check_splits(table, source)
+
+
+def check_spelling(labels: Iterable[str], source: Path, settled: Collection[str] = ()) -> None:
+    """Refuse `Normal` beside `normal`, unless both are `settled` as classes, as `A` and `a` may be."""
+    alike = defaultdict(list)
+    for label in labels:
+        alike[spelt_alike(label)].append(label)
+    for spellings in alike.values():
+        if len(spellings) > 1 and not all(label in settled for label in spellings):
+            raise FeatcacheError(
+                f"{source}: the labels {name_some(spellings)} differ only in case or spacing. "
+                "Spell them alike or, if they are different classes, give each a `wording`."
+            )
+
+
+def class_names(labels: Sequence[str], wording: Mapping[str, str], where: Path) -> list[ClassName]:
+    """Each class with its words in prompts: from `wording`, or else from its label."""
+    chosen = {**without_numbering(labels), **wording}
+    check_spelling(labels, where, settled=chosen)
     return [
-        ClassName(label=label, wording=chosen.get(label) or readable(label))
-        for label in listing.labels
+        ClassName(label=label, wording=chosen.get(label) or readable(label)) for label in labels
     ]
 
 
@@ -97,82 +186,3 @@ def wording_notes(classes: list[ClassName], source: Source, wording: dict[str, s
             f"nor do the methods that use text. Name each class, as in `wording={codes[0]}=WORDS`."
         )
     return notes
-
-
-def locate(source: str | Path, root: Path | None) -> Path:
-    path, shipped = Path(source), shipped_manifests()
-    if root and not root.exists():
-        raise FeatcacheError(f"`root={root}` is not a folder.")
-    if root and str(source).lower() in shipped:
-        return shipped[str(source).lower()]
-    if not path.exists():
-        if str(source).lower() in shipped:
-            raise FeatcacheError(f"Say where your copy of {source} is, with `root`.")
-        raise FeatcacheError(
-            f"{source} is no folder, no file, and not a name that `datasets()` lists."
-        )
-    return path
-
-
-def _list_file(path: Path, root: Path | None, options: SourceOptions, given: Columns) -> Listing:
-    if path.suffix.lower() == ".json" and is_split_file(path):
-        listing = list_split_file(path, root or path.parent)
-        find_image_folder(listing)
-        return listing
-    if path.suffix.lower() not in TABLE_SUFFIXES:
-        raise FeatcacheError(
-            f"{path} is not a folder, a table (CSV, Excel, Parquet, JSON lines), a container (zip, "
-            "tar, Parquet, .npz), a CoOp split (.json) or a manifest (.toml)."
-        )
-    tree = open_tree(root or path.parent)
-    table = read_label_table(
-        path,
-        given,
-        before=options.columns,
-        find_groups=options.groups != "none",
-        finder=finder_in(tree, options.exclude),
-    )
-    if table.unused and "label" not in table.present:
-        raise FeatcacheError(
-            f"{path} has no column 'label'. Name it with `columns.label`; the other columns are "
-            f"{name_some(table.unused, 12)}."
-        )
-    listing = listing_of(table, tree.root)
-    listing.container = None if isinstance(tree, Folder) else tree
-    return listing
-
-
-def check_listing(listing: Listing, source: Path) -> None:
-    entries = listing.entries
-    if not entries:
-        raise FeatcacheError(" ".join([f"{source}: found no images.", *listing.notes]))
-    refuse_past(MAX_IMAGES, len(entries), "images", source)
-    refuse_past(MAX_CLASSES, len(listing.labels), "classes", source)
-    longest = max(len(text) for entry in entries for text in entry)
-    refuse_past(MAX_NAME_CHARACTERS, longest, "characters in one name", source)
-    if odd := next((e for e in entries if any(c in "".join(e) for c in "\0\n\r")), None):
-        raise FeatcacheError(f"{source}: a line break or a NUL in the row of {odd.path[:80]!r}.")
-    check_splits([(entry.path, entry.split) for entry in entries if entry.label], source)
-
-
-def check_splits(labelled: Collection[tuple[str, str]], source: object) -> None:
-    """labelled: (path, split) of each image that has a label."""
-    without = [path for path, split in labelled if not split]
-    if 0 < len(without) < len(labelled):
-        raise FeatcacheError(
-            f"{source}: some labelled images have a split, but not {name_some(without, 3)}. "
-            "Give every one a split, or none."
-        )
-
-
-def check_spelling(labels: Iterable[str], source: Path, settled: Collection[str] = ()) -> None:
-    """`Normal` beside `normal` is usually one class typed two ways, but `A` and `a` may be two."""
-    alike = defaultdict(list)
-    for label in labels:
-        alike[" ".join(unicodedata.normalize("NFKC", label).casefold().split())].append(label)
-    for spellings in alike.values():
-        if len(spellings) > 1 and not all(label in settled for label in spellings):
-            raise FeatcacheError(
-                f"{source}: the labels {name_some(spellings)} differ only in case or spacing. "
-                "Spell them alike or, if they are different classes, give each a `wording`."
-            )

@@ -20,7 +20,7 @@ from featcache.records import (
     PromptSetName,
     layers_of,
 )
-from featcache.sources.groups import one_patient_code
+from featcache.sources.patients import one_patient_code
 from featcache.store.container import Container
 from featcache.table.table import NO_ROW, SPLITS, UNLABELLED, Skipped, Table, rows_of, texts
 from featcache.table.twins import FINGERPRINT_BYTES

@@ -20,6 +20,7 @@ from featcache.sources.source import read_source
 from featcache.sources.storage import base as storage
 from featcache.sources.storage import streams
 from featcache.sources.storage.containers import open_storage
+from tests.support.listings import rows_in
 
 NAMES = ["blue", "green", "red"]
 SPLITS = ("train", "val", "test")
@@ -135,7 +136,7 @@ def test_a_table_may_lie_in_the_archive_or_beside_it(tmp_path):
         read_source(tmp_path / "set.zip"),
         read_source(tmp_path / "t.csv", tmp_path / "set.zip"),
     ):
-        assert [e[:2] for e in found.listing.entries] == [("pics/x.png", "a"), ("pics/y.png", "b")]
+        assert [e[:2] for e in rows_in(found.listing)] == [("pics/x.png", "a"), ("pics/y.png", "b")]
         assert found.listing.storage.read("pics/x.png") == text.encode()
 
 
@@ -145,7 +146,7 @@ def test_a_member_past_the_limit_is_refused_from_its_header(pack, images, tmp_pa
     monkeypatch.setattr(storage, "MAX_IMAGE_BYTES", 100)
     for method in (listing.storage.stamp, listing.storage.read):
         with pytest.raises(UnreadableImageError, match="too large"):
-            method(listing.entries[0].path)
+            method(rows_in(listing)[0].path)
 
 
 def test_a_stream_is_read_in_any_order_with_little_memory(images, tmp_path, monkeypatch):

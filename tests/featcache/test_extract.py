@@ -85,6 +85,7 @@ def test_another_encoders_output_is_neither_reused_nor_replaced(
 
 def test_nor_is_another_data_set_or_a_file_that_is_no_cache(extract, vit, tmp_path):
     save(tmp_path / "other/cat/1.png")
+    save(tmp_path / "other/dog/2.png")
     featcache.extract(tmp_path / "other", tmp_path / "c.h5", model=vit)
     (tmp_path / "thesis.h5").write_text("years of work")
     for output in ("c.h5", "thesis.h5"):
@@ -244,6 +245,7 @@ def test_shards_update_a_cache_but_not_one_of_another_data_set(extract, own_imag
     save(own_images / "test/blue/new.png")
     assert sum(extract(shard=f"{index}/2").encoded for index in range(2)) == 1
     save(tmp_path / "other/a/x.png")
+    save(tmp_path / "other/b/y.png")
     with pytest.raises(FeatcacheError, match="another data set"):
         featcache.extract(tmp_path / "other", tmp_path / "c.h5", model=vit, shard="0/1")
 

@@ -14,13 +14,14 @@ from featcache.records import SourceOptions
 from featcache.sources.source import read_source
 from featcache.table.twins import FINGERPRINT_BYTES, first_twins
 from tests.support.dicoms import STORED, dataset_of, written
+from tests.support.listings import rows_in
 from tests.support.pictures import COLOURS, photograph, touch_images
 
 
 def groups_of(source, columns=Columns(), **options):
     return [
         e.group
-        for e in read_source(source, None, SourceOptions(**options), columns).listing.entries
+        for e in rows_in(read_source(source, None, SourceOptions(**options), columns).listing)
     ]
 
 
@@ -52,7 +53,9 @@ def test_of_two_such_columns_the_one_that_holds_the_other_is_taken(tmp_path):
 )
 def test_where_that_is_ambiguous_it_stops_and_asks(tmp_path, columns):
     path, name = table(tmp_path, **columns), next(iter(columns))
-    with pytest.raises(FeatcacheError, match=r"cannot tell.*`columns.group`.*`groups=none`"):
+    with pytest.raises(
+        FeatcacheError, match=rf"cannot tell.*`columns.group={name}`.*`groups=none`"
+    ):
         groups_of(path)
     assert groups_of(path, Columns(group=name)) == list(columns[name])
 

@@ -9,20 +9,23 @@ import pytest
 from adapters.commands.console import printable
 from featcache import Columns, FeatcacheError
 from featcache.records import SourceOptions
-from featcache.sources.source import class_names, read_source, wording_notes
+from featcache.sources.source import read_source, wording_notes
+from tests.support.listings import classes_of, rows_in
 from tests.support.pictures import touch_images
 
 
-def listing(root, paths, files=None, exclude=(), **columns):
+def listing(root, paths, files=None, exclude=(), classes=(), **columns):
     touch_images(root, paths)
     for name, text in (files or {}).items():
         (root / name).write_text(text)
-    options = SourceOptions(columns=Columns(**columns), exclude=list(exclude))
+    options = SourceOptions(
+        columns=Columns(**columns), exclude=list(exclude), classes=list(classes)
+    )
     return read_source(root, None, options, options.columns).listing
 
 
 def meanings(root, paths, files=None, **options):
-    entries = listing(root, paths, files, **options).entries
+    entries = rows_in(listing(root, paths, files, **options))
     return {entry.path: " ".join(entry[1:]).strip() for entry in entries}
 
 
@@ -69,8 +72,10 @@ def test_classes_inside_patients_are_asked_about_and_chosen_by_level(tmp_path, t
     ],
 )
 def test_masks_under_other_names_are_left_out_and_counted(tmp_path, image, mask):
-    found = listing(tmp_path, [form.format(n) for form in (image, mask) for n in "12"])
-    assert [entry.path for entry in found.entries] == [image.format(n) for n in "12"]
+    found = listing(
+        tmp_path, [form.format(n) for form in (image, mask) for n in "12"], label="none"
+    )
+    assert [entry.path for entry in rows_in(found)] == [image.format(n) for n in "12"]
     assert "Left out 2 masks" in found.notes[0]
 
 
@@ -78,7 +83,7 @@ def test_masks_under_other_names_are_left_out_and_counted(tmp_path, image, mask)
 def test_masks_under_an_unknown_name_are_pointed_out(tmp_path, other, glob):
     paths = [f"{form.format(n)}.png" for form in ("images/{}", other) for n in "12"]
     assert f"`exclude={glob}`" in listing(tmp_path, paths).notes[0]
-    assert len(listing(tmp_path, [], exclude=[glob]).entries) == 2
+    assert len(rows_in(listing(tmp_path, [], exclude=[glob]))) == 2
 
 
 def test_every_file_that_could_be_an_image_is_listed_or_counted(tmp_path):
@@ -86,8 +91,8 @@ def test_every_file_that_could_be_an_image_is_listed_or_counted(tmp_path):
     (tmp_path / "a/1.tif").rename(tmp_path / "a/1.scan")
     for name in ("a/2.npy", "a/3.npy", "labels.npy"):
         np.save(tmp_path / name, np.eye(3))
-    found = listing(tmp_path, [], {"a/4.czi": "?", "README": "?", "notes.txt": "?"})
-    assert [entry.path for entry in found.entries] == ["a/1.scan", "a/2.png", "a/3.npy"]
+    found = listing(tmp_path, [], {"a/4.czi": "?", "README": "?", "notes.txt": "?"}, classes="a")
+    assert [entry.path for entry in rows_in(found)] == ["a/1.scan", "a/2.png", "a/3.npy"]
     assert "Skipped 3 files" in found.notes[0] and "2 .npy, 1 .czi" in found.notes[0]
 
 
@@ -120,8 +125,12 @@ def test_labels_in_a_list_beside_the_images(tmp_path, files, expected):
 
 def test_lists_that_disagree_with_the_folders_or_each_other_need_a_choice(tmp_path):
     paths, text = ["a/x.png", "a/y.png", "b/z.png"], "id,label\nx,p\ny,q\nz,q"
-    with pytest.raises(FeatcacheError, match=r"different labels.*`exclude=t\.csv`"):
+    with pytest.raises(
+        FeatcacheError, match=r"different labels.*`columns.label=1`.*`columns.label=label`"
+    ):
         listing(tmp_path, paths, {"t.csv": text})
+    assert listing(tmp_path, [], label="1").labels == ["a", "b"]
+    assert listing(tmp_path, [], label="label").labels == ["p", "q"]
     assert listing(tmp_path, [], exclude=["t.csv"]).labels == ["a", "b"]
     with pytest.raises(FeatcacheError, match="list the same images"):
         listing(tmp_path / "flat", ["x.png", "y.png", "z.png"], {"1.csv": text, "2.csv": text})
@@ -140,7 +149,7 @@ def test_lists_that_disagree_with_the_folders_or_each_other_need_a_choice(tmp_pa
 )
 def test_codes_and_numbering_never_become_prompts_silently(tmp_path, labels, wording, says):
     source = read_source(touch_images(tmp_path, [f"{label}/x.png" for label in labels]))
-    classes = class_names(source.listing, {}, tmp_path)
+    classes = classes_of(source)
     notes = wording_notes(classes, source, {})
     assert [name.wording for name in classes] == wording
     assert says in notes[0] if says else not notes

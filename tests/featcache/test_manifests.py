@@ -9,7 +9,8 @@ import featcache
 from adapters.methods.registry import built_in, configured
 from featcache import FeatcacheError
 from featcache.prompts.choose import choose_prompts
-from featcache.sources.source import class_names, read_source
+from featcache.sources.source import read_source
+from tests.support.listings import classes_of, rows_in
 from tests.support.pictures import touch_images
 
 KIDNEY = "CT-KIDNEY-DATASET-Normal-Cyst-Tumor-Stone/" * 2
@@ -113,15 +114,11 @@ def read(name, root):
     return read_source(name, root)
 
 
-def classes_of(source):
-    return class_names(source.listing, {}, source.path)
-
-
 def assert_lists(name, root, expected):
     source = read(name, root)
     found = {
         (source.listing.root / e.path).relative_to(root).as_posix(): e[1:]
-        for e in source.listing.entries
+        for e in rows_in(source.listing)
     }
     assert found == {path: (*meaning, "", "")[:3] for path, meaning in expected.items()}
     assert "differs in its counts" in source.listing.notes[-1]

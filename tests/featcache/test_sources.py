@@ -8,7 +8,8 @@ from featcache import Columns, FeatcacheError
 from featcache.internal import limits
 from featcache.records import SourceOptions
 from featcache.sources import source as source_module
-from featcache.sources.source import class_names, read_source
+from featcache.sources.source import read_source
+from tests.support.listings import classes_of, rows_in
 from tests.support.pictures import touch_images
 
 CLEAN = "path,label,split,group\na/1.png,NA,train,p1\na/2.png,01,test,\nb/3.png,None,val,007\nb/4.png,,,\n"
@@ -22,11 +23,11 @@ ROWS = {
 
 def read(source, root=None, columns=Columns(), wording=None, **options):
     found = read_source(source, root, SourceOptions(**options), columns)
-    return SimpleNamespace(**vars(found), classes=class_names(found.listing, wording or {}, source))
+    return SimpleNamespace(**vars(found), classes=classes_of(found, wording))
 
 
 def labelled(root, paths, **selection):
-    entries = read(touch_images(root, paths), **selection).listing.entries
+    entries = rows_in(read(touch_images(root, paths), **selection).listing)
     return {entry.path: (entry.label, entry.split) for entry in entries}
 
 
@@ -77,7 +78,11 @@ def test_exclude_matches_names_and_paths(tmp_path, glob):
         },
         {"a/train/1.png": ("a", "train"), "b/test/2.png": ("b", "test")},
         {"archive/data/train/a/1.png": ("a", "train"), "archive/data/test/b/2.png": ("b", "test")},
-        {"train/train/a/1.png": ("a", "train"), "test/2.png": ("", "test")},
+        {
+            "train/train/a/1.png": ("a", "train"),
+            "train/train/b/1.png": ("b", "train"),
+            "test/2.png": ("", "test"),
+        },
         {"a/visit1/1.png": ("a", ""), "b/2.png": ("b", ""), "loose.png": ("", "")},
         {"train/image/1.png": ("image", "train"), "train/text/2.png": ("text", "train")},
         {"1.png": ("", ""), "2.png": ("", "")},
@@ -159,24 +164,26 @@ def test_a_drive_that_gives_every_folder_the_inode_zero_is_listed(tmp_path, monk
     ],
 )
 def test_a_table_reads_alike_however_it_was_saved(tmp_path, text):
-    entries = table(tmp_path, text).entries
+    entries = rows_in(table(tmp_path, text))
     assert set(entries) == ROWS and len(entries) == 4
 
 
 def test_other_column_names_are_given_by_option(tmp_path):
     text = CLEAN.replace("path,label,split,group", "file,Finding,fold,Patient ID")
     assert (
-        set(table(tmp_path, text, columns=Columns("file", "finding", "fold", "patient_id")).entries)
+        set(
+            rows_in(table(tmp_path, text, columns=Columns("file", "finding", "fold", "patient_id")))
+        )
         == ROWS
     )
-    assert "'reader'" in table(tmp_path, CLEAN.replace("group", "reader")).notes[0]
+    assert "reader" in table(tmp_path, CLEAN.replace("group", "reader")).table.columns
 
 
 @pytest.mark.parametrize(
     ("text", "says"),
     [
         ("scan,label\na,x\n", "no header with a column 'path'"),
-        ("path,verdict\na.png,x\n", "`columns.label`"),
+        ("path,verdict\na.png,x\n", "`columns.label=verdict`"),
         ("path,label,label\na.png,x,y\n", "two columns"),
         ("path,label\na,b.png,x\n", "line 2: more cells"),
         ('path,label\na.png,"x\nb.png,y\n', "quote is left open"),
@@ -192,9 +199,11 @@ def test_an_ambiguous_table_is_explained(tmp_path, text, says):
 
 
 def test_absolute_paths_become_relative(tmp_path):
-    listing = table(tmp_path, "path,label\n/data/alice/a/1.png,x\n/data/alice/b/2.png,y\n")
-    assert [entry.path for entry in listing.entries] == ["a/1.png", "b/2.png"]
-    assert listing.root.as_posix() == "/data/alice"
+    alice = touch_images(tmp_path / "alice", ["a/1.png", "b/2.png"])
+    (tmp_path / "lists").mkdir()
+    listing = table(tmp_path / "lists", f"path,label\n{alice}/a/1.png,x\n{alice}/b/2.png,y\n")
+    assert [entry.path for entry in rows_in(listing)] == ["a/1.png", "b/2.png"]
+    assert listing.root == alice
 
 
 def test_a_split_file_keeps_its_class_order_and_finds_its_images(tmp_path):

@@ -9,6 +9,7 @@ import featcache
 from featcache import Columns, FeatcacheError, internal
 from featcache.sources.source import read_source
 from featcache.textfiles import read_json, read_toml
+from tests.support.listings import rows_in
 from tests.support.pictures import touch_images
 
 PATHS = ["images/a 1.png", "images/b.png", "images/deep/007.png"]
@@ -26,7 +27,7 @@ def listing(folder, text, name="t.csv", **columns):
 
 
 def labels(folder, text, name="t.csv", **columns):
-    return {entry.path: entry.label for entry in listing(folder, text, name, **columns).entries}
+    return {entry.path: entry.label for entry in rows_in(listing(folder, text, name, **columns))}
 
 
 def column(folder, header, cells, **columns):
@@ -68,7 +69,7 @@ def test_other_kinds_of_file_read_as_the_csv_does(folder, suffix):
         frame.to_json(path, orient="records", lines=suffix == "jsonl")
     else:
         (frame.to_excel if suffix == "xlsx" else frame.to_parquet)(path, index=False)
-    found = [(entry.label, entry.group) for entry in read_source(path).listing.entries]
+    found = [(entry.label, entry.group) for entry in rows_in(read_source(path).listing)]
     assert found == [("1", "7"), ("", "7"), ("0", "8")]
 
 
@@ -81,7 +82,7 @@ def test_a_workbook_may_merge_cells_and_have_a_sheet_for_each_split(folder):
             sheet.append(row)
     book["Train"].merge_cells("B2:B3")
     book.save(folder / "t.xlsx")
-    found = [entry[1:3] for entry in read_source(folder / "t.xlsx").listing.entries]
+    found = [entry[1:3] for entry in rows_in(read_source(folder / "t.xlsx").listing)]
     assert found == [("cat", "train"), ("cat", "train"), ("dog", "test")]
     book["Test"].title = "Second reader"
     book.save(folder / "t.xlsx")
@@ -93,7 +94,7 @@ def test_a_workbook_may_merge_cells_and_have_a_sheet_for_each_split(folder):
 def test_accents_match_in_either_form(tmp_path, stored, typed):
     path = unicodedata.normalize(stored, "forêt/é.png")
     text = unicodedata.normalize(typed, f"path,label\n{path},forêt")
-    ((found, label),) = labels(touch_images(tmp_path, [path]), text).items()
+    ((found, label),) = labels(touch_images(tmp_path, [path]), text, label="label").items()
     assert (tmp_path / found).exists() and label == "forêt"
 
 
@@ -112,7 +113,7 @@ def test_an_id_that_two_files_share_is_settled_by_the_row_or_refused(tmp_path):
         ('note,path,label\n"big,a.png,x\n2",b.png,y', "line 2: a quote"),
         ("path,diagnosis,target\na.png,x,0\nb.png,y,0", "which of 'diagnosis', 'target'"),
         ("left,right,label\na.png,b.png,x", "which of 'left', 'right'"),
-        ("a.png 1 2\nb.png 3 4", "`columns.label`; the other columns are '2', '3'"),
+        ("a.png 1 2\nb.png 3 4", "the other columns are '2', '3'.*`columns.label=2`"),
         ("path,label\na.png,x|y\nb.png,y", "of 2 rows, 1 have several labels"),
         ("path,label\na.png,x; y\nb.png,y", "1 have several labels"),
         ("path,tags\na.png,x y\nb.png,y\nc.png,x", "1 have several labels"),
@@ -143,7 +144,7 @@ def test_spellings_and_gaps_make_no_false_class(tmp_path, cells, expected):
     [("label", ["a", "b|a", "a|b", "b", ""]), ("a,b", ["1,0", "1,1", "1,1", "0,1", ","])],
 )
 def test_rows_with_several_labels_are_read_as_the_user_chooses(tmp_path, header, cells):
-    assert column(tmp_path, header, cells, finding="A") == ["a", "a", "a", "no a", ""]
+    assert column(tmp_path, header, cells, finding="A") == ["a", "a", "a", "no a", "no a"]
     assert column(tmp_path, header, cells, several="drop") == ["a", None, None, "b", ""]
     assert column(tmp_path, header, cells, several="keep") == ["a", "a|b", "a|b", "b", ""]
 
@@ -153,8 +154,8 @@ def test_an_uncertain_finding_is_not_an_absent_one(tmp_path):
     assert column(tmp_path, "a,b", cells, finding="a") == ["a", None, "no a"]
 
 
-def test_one_class_column_stands_for_all_and_others_can_be_left_out(tmp_path):
-    assert column(tmp_path, "a,b,c", ["1,0,0", "0,0,1"], label="a") == ["a", "c"]
+def test_only_the_class_columns_that_are_named_are_read(tmp_path):
+    assert column(tmp_path, "a,b,c", ["1,0,0", "0,0,1"], label="a") == ["1", "0"]
     assert column(tmp_path, "a,b,male", ["1,0,1", "0,1,0"], label="a+b") == ["a", "b"]
 
 

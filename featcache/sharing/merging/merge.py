@@ -216,7 +216,7 @@ def _dataset(
     caches: list[Cache], classes: list[ClassName], group_key: str, name: str | None, target: Path
 ) -> DatasetInfo:
     """Keeps what all the caches say alike."""
-    described = [cache.header.dataset.model_dump(exclude={"source"}) for cache in caches]
+    described = [cache.header.dataset.model_dump(exclude={"source", "layout"}) for cache in caches]
     alike = {
         key: value for key, value in described[0].items() if all(d[key] == value for d in described)
     }

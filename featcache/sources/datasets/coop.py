@@ -1,16 +1,17 @@
 """Reads CoOp's split files: {"train": [[path, number, class name], ...], "val": ..., "test": ...}."""
 
 import hashlib
-import re
 from collections import Counter
 from pathlib import Path
 
 from pydantic import RootModel
 
 from featcache.errors import FeatcacheError
-from featcache.sources.listing import Entry, Listing, clean_path
+from featcache.sources.listing import Listing, clean_path
 from featcache.sources.names import readable, split_named
-from featcache.textfiles import read_json, read_text, validated
+from featcache.sources.tables.typed import is_json_table
+from featcache.table.table import Table
+from featcache.textfiles import parse_json, read_json, read_text, validated
 
 
 class SplitFile(RootModel[dict[str, list[tuple[str, int, str]]]]):
@@ -18,9 +19,13 @@ class SplitFile(RootModel[dict[str, list[tuple[str, int, str]]]]):
 
 
 def is_split_file(path: Path) -> bool:
-    """Other JSON is a table: a list of rows, or a row on each line."""
-    text = read_text(path).lstrip()
-    return not text.startswith("[") and not re.match(r"\{.*\}[ \t]*\n\s*\{", text)
+    """Whether a JSON file is one object that has a split among its keys."""
+    text = read_text(path)
+    return not is_json_table(text) and any(map(split_named, _keys(parse_json(text, path))))
+
+
+def _keys(content: object) -> list[str]:
+    return list(content) if isinstance(content, dict) else []
 
 
 def list_split_file(path: Path, root: Path) -> Listing:
@@ -36,22 +41,24 @@ def list_split_file(path: Path, root: Path) -> Listing:
                 )
     uses = Counter(names.values())
     labels = {n: name if uses[name] == 1 else f"{name} ({n})" for n, name in sorted(names.items())}
+    images = [(split_named(split) or "", *row) for split, rows in splits.items() for row in rows]
+    table = Table.of(
+        [clean_path(image) for _, image, _, _ in images],
+        label=[labels[number] for _, _, number, _ in images],
+        split=[split for split, *_ in images],
+        classes=labels.values(),
+    )
     return Listing(
         root,
-        [
-            Entry(clean_path(image), labels[number], split_named(split) or "")
-            for split, rows in splits.items()
-            for image, number, _ in rows
-        ],
-        class_order=list(labels.values()),
+        table,
         wording={labels[n]: readable(name) for n, name in names.items() if uses[name] > 1},
         split_file_sha256=hashlib.sha256(path.read_bytes()).hexdigest(),
     )
 
 
-def find_image_folder(listing: Listing) -> None:
-    """CoOp keeps the images in a folder beside the split file. Use it if only one fits."""
-    sample = [entry.path for entry in listing.entries[:20]]
+def find_image_folder(listing: Listing) -> Listing:
+    """Move the root to the folder beside the split file that has the images, if just one has."""
+    sample = listing.table.path[:20]
 
     def holds_images(folder: Path) -> bool:
         return any((folder / path).exists() for path in sample)
@@ -61,3 +68,4 @@ def find_image_folder(listing: Listing) -> None:
         if len(fitting) == 1:
             listing.root = fitting[0]
             listing.notes.append(f"Found the images in {listing.root}.")
+    return listing

@@ -1,120 +1,140 @@
-"""Works out which column of a table is which: by the user's word, its name, or what it holds."""
+"""Proposes what a table's columns mean: by the user's word, their names, or what they hold."""
 
+import re
 from collections.abc import Sequence
 
 from featcache.errors import FeatcacheError, name_some
-from featcache.sources.formats import has_image_suffix
-from featcache.sources.listing import spread
-from featcache.sources.names import folded, split_named
-from featcache.sources.tables.cells import Grid
-from featcache.sources.tables.finder import ROWS_TRIED, Finder
+from featcache.records import Layout
+from featcache.sources.layouts.instructions import Instructions
+from featcache.sources.names import bare, is_code, split_named
+from featcache.sources.tables.column_names import LABEL_NAMES, unclear
+from featcache.sources.tables.grid import UNNAMED, Grid
+from featcache.sources.tables.labels import is_class_column
+from featcache.table.spelling import comparable
 
-# Without case, spaces or punctuation.
-PATH_NAMES = {
-    *("path", "filepath", "relativepath", "file", "filename", "fname", "id", "idcode", "isicid"),
-    *(
-        image + rest
-        for image in ("image", "img")
-        for rest in ("", "id", "name", "path", "file", "filename", "filepath", "index")
-    ),
-}
-LABEL_NAMES = {
-    *("labels", "cls", "dx", "diagnosis", "finding", "findings", "findinglabels", "target"),
-    *("species", "breed", "grade", "level", "tags", "labelname", "labelid"),
-    *(word + rest for word in ("class", "category") for rest in ("", "id", "name", "label")),
-}
-KNOWN_NAMES = {"label", "split", "group", *LABEL_NAMES}
+# Columns of the tables that featcache writes, which hold nothing to read back.
+OWN_COLUMNS = {"guess", "status"}
+SLIPS = 0.2  # a mistyped cell in a class column must be reported, and not silently cost a class
+
+_ID = r"(ids?|uid|no|nr|num|number|code|name|identifier|key)"
+_UNIT = r"(patient|subject|participant|person|case|lesion|scene)"
+PLAIN_GROUP = re.compile(rf"(anon|{_ID})?{_UNIT}{_ID}?|(pat|pt|subj){_ID}|mrn|group{_ID}")
+POSSIBLE_GROUP = re.compile(rf"pid|(study|series|exam|slide|video|donor|animal|eye){_ID}?")
+MAY_BE_A_FINDING = {"case", "lesion", "scene"}
 
 
-def column_named(grid: Grid, name: str) -> int | None:
-    matches = [at for at, found in enumerate(grid.names) if folded(found) == folded(name)]
-    if len(matches) > 1:
-        raise FeatcacheError(f"{grid.where} has two columns named {name!r}. Remove one.")
-    return matches[0] if matches else None
-
-
-def required_column(grid: Grid, name: str) -> int:
-    if (at := column_named(grid, name)) is None:
-        found = name_some(filter(None, grid.names), 12)
-        raise FeatcacheError(f"{grid.where} has no column {name!r}; it has {found}.")
-    return at
-
-
-def named_columns(grid: Grid, role: str, given: str | None, before: str | None) -> list[int]:
-    """Where a role's cells are: in one column, in several for `site+patient`, or in none.
-
-    A column that is `given` must be there. One that was named `before` is used if it is.
-    """
-    for name in [given] if given else filter(None, [before, role]):
-        joined = role in ("group", "label") and name not in grid.names
-        parts = name.split("+") if joined else [name]
-        found = [at for part in parts if (at := column_named(grid, part)) is not None]
-        if len(found) == len(parts):
-            return found
-        if given not in (None, role):
-            return [required_column(grid, part) for part in parts]
-    return []
-
-
-def path_column(grid: Grid, given: str | None, before: str | None, finder: Finder) -> int:
-    if named := named_columns(grid, "path", given, before):
-        return named[0]
-    if not grid.rows:
-        raise FeatcacheError(f"{grid.where} has no rows.")
-    if grid.path_column is not None:
-        return grid.path_column
-    rows = spread(grid.rows, ROWS_TRIED)
-    every = range(len(grid.names))
-    usual = [at for at in every if folded(grid.names[at]) in PATH_NAMES]
-    # An id beside a file's name gives way to it. A bare row number is no id.
-    for among, test in (
-        (usual, has_image_suffix),
-        (every, has_image_suffix),
-        (usual, finder.holds),
-        (every, lambda cell: not cell.isdecimal() and finder.holds(cell)),
-        (usual, bool),
-    ):
-        fitting = [at for at in among if 2 * sum(test(row[at]) for row in rows) > len(rows)]
-        if len(fitting) == 1:
-            return fitting[0]
-        if fitting:
-            raise _unclear(grid, fitting, "names the images", "path")
-    if usual:
-        return usual[0]
-    raise FeatcacheError(
-        f"{grid.where} has no column 'path', and none of {name_some(grid.names, 12)} names images "
-        "that can be found. Name it with `columns.path`, or check `root`."
+def propose_columns(grid: Grid, path: str, told: Instructions, with_labels: bool = True) -> Layout:
+    """The layout of a table whose images are in the column `path`. It stops where it is unsure."""
+    label, split, group = (told.columns(grid, role) for role in ("label", "split", "group"))
+    taken = {path, *(label or ()), *(split or ()), *(group or ())}
+    spare = [
+        name
+        for name in grid.columns
+        if name not in taken and bare(name) not in OWN_COLUMNS and not name.startswith(UNNAMED)
+    ]
+    if split is None:
+        split = _split_column(grid, spare)
+    spare = [name for name in spare if name not in split]
+    if not with_labels or (label is None and told.given.label):  # the second is `none`, or a level
+        label = []
+    elif label is None:
+        label = _label_columns(grid, spare)
+    spare = [name for name in spare if name not in label]
+    if told.groups == "none":
+        group = []
+    elif group is None:
+        is_settled = told.levels("group") is not None or told.groups == "folders"
+        group = [] if is_settled else _group_column(grid, spare, label, told)
+    return Layout(
+        path=path,
+        label=[*label],
+        split=[*split],
+        group=[*group],
+        wording=_wording_column(grid, spare, label),
+        finding=told.choice.finding if label else None,
+        several=told.choice.several if label else None,
     )
 
 
-def usual_label_column(grid: Grid, spare: Sequence[int]) -> list[int]:
-    """One with a usual name. Of a class's number and its name, the name."""
-    usual = [at for at in spare if folded(grid.names[at]) in LABEL_NAMES and any(grid.column(at))]
-    if len(usual) > 1:
-        worded = [at for at in usual if any(cell[:1].isalpha() for cell in grid.column(at))]
-        if len(worded) != 1 or not all(go_together(grid, worded[0], at) for at in usual):
-            raise _unclear(grid, usual, "holds the labels", "label")
-        return worded
-    return usual
+def other_columns(grid: Grid, layout: Layout) -> list[str]:
+    """The columns that the layout gives no meaning."""
+    taken = {grid.path_column, layout.wording, *layout.label, *layout.split, *layout.group}
+    return [name for name in grid.columns if name not in taken and bare(name) not in OWN_COLUMNS]
 
 
-def column_of_splits(grid: Grid, spare: Sequence[int]) -> list[int]:
-    """One that holds nothing but the names of splits, whatever it is called."""
-    values = {at: set(grid.column(at)) - {""} for at in spare}
-    fitting = [at for at in spare if values[at] and all(map(split_named, values[at]))]
-    if len(fitting) > 1:
-        raise _unclear(grid, fitting, "holds the splits", "split")
-    return fitting
-
-
-def go_together(grid: Grid, one: int, other: int) -> bool:
+def go_together(ours: Sequence[str], theirs: Sequence[str]) -> bool:
     """Whether each value in one column always stands beside the same value in the other."""
-    ours, theirs = grid.column(one), grid.column(other)
     return len(set(zip(ours, theirs, strict=True))) == len(set(ours)) == len(set(theirs))
 
 
-def _unclear(grid: Grid, columns: Sequence[int], does: str, role: str) -> FeatcacheError:
-    names = name_some(grid.names[at] for at in columns)
-    return FeatcacheError(
-        f"{grid.where}: cannot tell which of {names} {does}. Name it with `columns.{role}`."
-    )
+def _split_column(grid: Grid, spare: Sequence[str]) -> list[str]:
+    """The column that holds nothing but the names of splits, whatever it is called."""
+    values = {name: set(grid.columns[name]) - {""} for name in spare}
+    fitting = [name for name in spare if values[name] and all(map(split_named, values[name]))]
+    if len(fitting) > 1:
+        raise unclear(grid, fitting, "holds the splits", "split")
+    return fitting
+
+
+def _label_columns(grid: Grid, spare: Sequence[str]) -> list[str]:
+    """The column with a usual name; else a column of marks for each class; else a list's second."""
+    cells = grid.columns
+    usual = [name for name in spare if bare(name) in LABEL_NAMES and any(cells[name])]
+    if len(usual) > 1:
+        # A class's number beside its name is no doubt: the name is taken.
+        worded = [name for name in usual if any(cell[:1].isalpha() for cell in cells[name])]
+        if len(worded) != 1 or not all(go_together(cells[worded[0]], cells[n]) for n in usual):
+            raise unclear(grid, usual, "holds the labels", "label")
+        usual = worded
+    marked = [] if usual else [name for name in spare if is_class_column(cells[name], SLIPS)]
+    if usual or len(marked) > 1:
+        return list(map(grid.require, usual or marked))
+    # In a list with no header the columns are called by their numbers, and the first may count rows.
+    if list(spare) in (["2"], ["3"]) or (list(spare) == ["1"] and len(set(cells["1"])) < len(grid)):
+        return list(spare)
+    return []
+
+
+def _wording_column(grid: Grid, spare: Sequence[str], label: Sequence[str]) -> str:
+    """For labels that are codes, a column beside them that has their names."""
+    codes = grid.columns[label[0]] if len(label) == 1 else ()
+    if not codes or not all(is_code(code) for code in set(codes) if code):
+        return ""
+    usual = (name for name in spare if bare(name) in LABEL_NAMES)
+    return next((name for name in usual if go_together(codes, grid.columns[name])), "")
+
+
+def _group_column(
+    grid: Grid, spare: Sequence[str], label: Sequence[str], told: Instructions
+) -> list[str]:
+    """The column that plainly names the patients. Of several, the one that holds the others."""
+    ids = {
+        name: list(map(comparable, grid.columns[name]))
+        for name in spare
+        if PLAIN_GROUP.fullmatch(bare(name)) or POSSIBLE_GROUP.fullmatch(bare(name))
+    }
+    ids = {name: cells for name, cells in ids.items() if any(cells)}
+    classes = len(set(grid.columns[label[0]])) if len(label) == 1 else len(label)
+    plain = [
+        name
+        for name, cells in ids.items()
+        if PLAIN_GROUP.fullmatch(bare(name))
+        and (bare(name) not in MAY_BE_A_FINDING or len(set(cells)) > max(classes, 2))
+    ]
+    for name in plain:
+        if all(_holds(ids[name], ids[other]) for other in plain):
+            return [grid.require(name)]
+    if doubtful := plain or [name for name, cells in ids.items() if len(set(cells)) < len(cells)]:
+        raise FeatcacheError(
+            f"{grid.where}: cannot tell whether {name_some(doubtful)} names the patient or scene, "
+            f"whose images must stay on one side of a split. Pass `columns.group={doubtful[0]}` if it "
+            f"does, or {told.no_groups_advice}."
+        )
+    return []
+
+
+def _holds(outer: Sequence[str], inner: Sequence[str]) -> bool:
+    """Whether rows that share an `inner` value always share an `outer` one."""
+    seen: dict[str, str] = {}
+    pairs = ((big, small) for big, small in zip(outer, inner, strict=True) if small)
+    return all(big and seen.setdefault(small, big) == big for big, small in pairs)

@@ -8,8 +8,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from featcache.errors import UnreadableImageError, name_some
 from featcache.limits import MAX_IMAGES, refuse_past
+from featcache.records import SourceOptions
 from featcache.sources.formats import (
     DOCUMENT_SUFFIXES,
     FALSE_TIFF_SUFFIXES,
@@ -19,6 +22,8 @@ from featcache.sources.formats import (
     stem_of,
     suffix_of,
 )
+from featcache.sources.layouts.masks import ask_about_mask_folders, companion_note, masks_among
+from featcache.sources.listing import Listing
 from featcache.sources.storage.base import Folder, Tree
 
 REPORT_FIGURE = re.compile(r"(^|/)featcache-\d+-[^/]*\.png$", re.IGNORECASE)
@@ -51,16 +56,57 @@ def sort_files(tree: Tree) -> Files:
     return Files(sorted(images), sorted(found.documents), sorted([*found.unknown, *about]))
 
 
+def files_of(tree: Tree, options: SourceOptions | None) -> tuple[Files, dict[str, int], list[str]]:
+    """A tree's files without masks and exclusions, how many of those there were, and notes.
+
+    options: None for images that are only to be predicted, where a doubtful mask does no harm.
+    """
+    globs, everything = options.exclude if options else [], sort_files(tree)
+    images, documents, unknown = (
+        [path for path in paths if not excluded(path, globs)] for paths in everything
+    )
+    left_out = {"excluded images": len(everything.images) - len(images), "masks": 0}
+    notes = []
+    if count := left_out["excluded images"]:
+        notes.append(f"Left out {count:,} images that match {name_some(globs)}.")
+    if not (options and options.keep_masks):
+        # Before the exclusions, or a mask whose image is excluded would pass for an image.
+        masks = masks_among(everything.images).intersection(images)
+        if options:
+            ask_about_mask_folders(images, tree.root)
+        images = [path for path in images if path not in masks]
+        if masks:
+            to_keep = "`keep_masks`" if options else "a table of paths"
+            example = name_some([min(masks)])
+            notes.append(
+                f"Left out {len(masks):,} masks, such as {example} ({to_keep} keeps them)."
+            )
+        left_out["masks"] = len(masks)
+        if options and (note := companion_note(images)):
+            notes.append(note)
+    if unknown:
+        notes.append(_unknown_note(unknown))
+    return Files(images, documents, unknown), {k: n for k, n in left_out.items() if n}, notes
+
+
 def find_images(root: Path) -> list[str]:
     return sort_files(Folder(root)).images
 
 
-def unknown_note(paths: Sequence[str]) -> str:
+def _unknown_note(paths: Sequence[str]) -> str:
     kinds = Counter(suffix_of(path) or "with no suffix" for path in paths).most_common(8)
     counts = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds)
     return (
         f"Skipped {len(paths):,} files that are not read as images ({counts}): {name_some(paths)}."
     )
+
+
+def leave_out(listing: Listing, globs: Sequence[str]) -> None:
+    """Drop the listed images that match a glob, and say so."""
+    is_excluded = np.array([excluded(path, globs) for path in listing.table.path], bool)
+    if count := int(is_excluded.sum()):
+        listing.table = listing.table.take(~is_excluded)
+        listing.notes.append(f"Left out {count:,} images that match {name_some(globs)}.")
 
 
 def excluded(path: str, globs: Sequence[str]) -> bool:
@@ -74,7 +120,7 @@ def excluded(path: str, globs: Sequence[str]) -> bool:
 
 
 def _looks_like_image(tree: Tree, path: str) -> bool:
-    """For files whose name says nothing, as scanners and downloads leave them."""
+    """Judges by its first bytes a file whose name says nothing, as scanners leave them."""
     if tree.size(path) is None or suffix_of(path) in FALSE_TIFF_SUFFIXES:
         return False
     try:
@@ -84,7 +130,7 @@ def _looks_like_image(tree: Tree, path: str) -> bool:
 
 
 def _arrays_about_images(paths: Sequence[str]) -> set[str]:
-    """An .npy file of an image's name, or above the images' folders, holds labels or features."""
+    """The .npy files that hold labels or features: named after an image, or above their folders."""
     arrays = {path for path in paths if path[-4:].lower() == ".npy"}
     if not arrays:
         return arrays

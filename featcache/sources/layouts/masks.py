@@ -4,13 +4,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from featcache.errors import FeatcacheError, name_some
 from featcache.sources.formats import stem_of
+from featcache.sources.names import split_in
 
 IMAGE_FOLDERS = {"images", "image", "imgs", "img"}
 _IMAGE = r"(images?|imgs?|jpegimages|inputs?|data|rgb|originals?|raw|frames|photos|scans|sat)"
 _MASK = (
     r"(masks?|msk|seg(mentations?|maps?|s)?(class|object)?|gts?|gtfine|ground[ _-]?truths?|"
-    r"labels?|lbl|label(ids|maps?)|ann(o|ot|otations?|s)?|contours?|trimaps?|superpixels|manual)"
+    r"labels?|lbl|label(ids|maps?)|ann(o|ot|otations?|s)?|contours?|trimaps?|superpixels)"
 )
 MASK_FOLDER = re.compile(r"(.*[ _-])?masks?")
 PAIRED_MASK_FOLDER = re.compile(rf"(.*[ _-])?{_MASK}([ _-].*|tr|ts|\d+)?")
@@ -18,13 +20,14 @@ SPLIT_MASK_FOLDER = re.compile(rf"(train|val|test)[ _-]?{_MASK}")
 PAIRED_IMAGE_FOLDER = re.compile(rf"(.*[ _-])?{_IMAGE}([ _-].*|tr|ts|\d+)?")
 MASK_STEM = re.compile(rf"(?P<after>.+?)[ _.-]{_MASK}([ _-]?\d+)?|{_MASK}[ _.-](?P<before>.+)")
 IMAGE_STEM = re.compile(rf"(?P<after>.+?)[ _.-]{_IMAGE}|{_IMAGE}[ _.-](?P<before>.+)")
+IMAGES_IN_NAME = re.compile("image|img|input")
 ADDED_WORD = re.compile(r"(.+)([ _.-][a-z]\w*?)")
 
 Stems = dict[str, str]  # by path
 
 
 def masks_among(paths: Sequence[str]) -> set[str]:
-    """`x_mask.png` beside `x.png`, and what is in a folder such as `masks` beside `images`."""
+    """The masks: `x_mask.png` beside `x.png`, and what is in a folder such as `masks` beside `images`."""
     by_folder = _by_folder(paths)
     masks = {path for stems in by_folder.values() for path in _named_as_masks(stems)}
     for siblings in _siblings(by_folder):
@@ -34,8 +37,21 @@ def masks_among(paths: Sequence[str]) -> set[str]:
     return masks
 
 
+def ask_about_mask_folders(paths: Sequence[str], where: object) -> None:
+    """Stop where a folder of masks stands among what may be classes, since it may be one of them."""
+    for siblings in _siblings(_by_folder(paths)):
+        masks = [name for name in siblings if _holds_masks(name, siblings)]
+        others = [name for name in siblings if name not in masks and not split_in(name)]
+        if masks and len(others) > 1 and not all(map(IMAGES_IN_NAME.search, others)):
+            raise FeatcacheError(
+                f"{where}: cannot tell whether the folder {masks[0]!r} holds masks, or is a class "
+                f"like {name_some(others, 3)}. Pass `exclude={masks[0]}` if it holds masks, and "
+                "`keep_masks` if not."
+            )
+
+
 def companion_note(paths: Sequence[str]) -> str:
-    """For masks under a name that we do not know: many files repeat the names of the images."""
+    """A note on files that repeat the names of the images, and may be masks under another word."""
     by_folder = _by_folder(paths)
     words = Counter[str]()
     for files in by_folder.values():
@@ -92,7 +108,7 @@ def _holds_masks(name: str, siblings: dict[str, list[Stems]]) -> bool:
     is_of_a_split = SPLIT_MASK_FOLDER.fullmatch(name)
     if not (is_of_a_split or PAIRED_MASK_FOLDER.fullmatch(name)):
         return False
-    if MASK_FOLDER.fullmatch(name) and not IMAGE_FOLDERS.isdisjoint(siblings):
+    if name in ("mask", "masks") and not IMAGE_FOLDERS.isdisjoint(siblings):
         return True
     # `with_mask` beside `without_mask` is a class, even if both number their files from 1.
     return any(

@@ -20,7 +20,7 @@ OTHER_METHODS = {9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
 
 
 class Zip:
-    """Each process opens it once, and its threads share that."""
+    """A zip archive. Each process opens it once, and its threads share that."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -123,7 +123,7 @@ def open_zip(path: Path) -> zipfile.ZipFile:
 
 
 class Tar:
-    """A tar has no index, so we make one: each member's offset and size. Workers are sent it."""
+    """A tar archive. It has no index, so we make one: each member's offset and size. Workers are sent it."""
 
     def __init__(self, root: Path) -> None:
         self.root = root

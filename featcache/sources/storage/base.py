@@ -14,7 +14,10 @@ CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "di
 
 
 class Storage(Protocol):
-    """It is pickled for worker processes. Both methods may raise UnreadableImageError."""
+    """Opens images by their paths. It is pickled for worker processes.
+
+    Both methods may raise UnreadableImageError, which costs one image, or DamagedFileError.
+    """
 
     def stamp(self, path: str) -> str:
         """Cheap to get, and different once the bytes are. Empty if there is no such thing."""

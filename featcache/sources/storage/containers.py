@@ -29,7 +29,7 @@ def open_storage(location: Path) -> Storage:
 
 
 def open_container(path: Path, streams: Streams | None = None) -> Container | None:
-    """None for anything else, such as a Parquet file that is only a table."""
+    """The container at that path. None for anything else, such as a Parquet file that is only a table."""
     if not path.is_file():
         return None
     if path.name.lower().endswith(PACKED_SUFFIXES):

@@ -13,7 +13,7 @@ PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 @dataclass(frozen=True)
 class InMemory:
-    """It goes through the decoders, so that the same pixel rules hold as for a file."""
+    """The storage of one image in memory. It is saved and decoded, so a file's pixel rules hold."""
 
     image: Image.Image | np.ndarray
 

@@ -5,6 +5,7 @@ import math
 import re
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -17,7 +18,8 @@ from featcache.limits import MAX_IMAGES, MAX_TABLE_BYTES, refuse_past
 from featcache.sources.names import split_in
 from featcache.sources.storage.archives import check_checksums, open_zip, refusing_damage
 from featcache.sources.storage.base import check_bytes, file_stamp
-from featcache.sources.tables.cells import Grid, open_parquet, parquet_grid, text_of
+from featcache.sources.tables.grid import Grid
+from featcache.sources.tables.typed import open_parquet, parquet_grid, text_of
 
 REMEMBERED_BYTES = 128 * 1024**2
 OPEN_STREAMS = 3
@@ -26,7 +28,10 @@ ABSENT = "unreadable: no such image in the container"
 
 
 class Streams:
-    """Gives the items of streams. It keeps the latest, since threads ask a little out of order."""
+    """Gives any item of a stream that can only be read in order.
+
+    It keeps the latest items, since threads ask a little out of order.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -86,6 +91,12 @@ class ParquetImages:
     @property
     def holds_images(self) -> bool:
         return bool(self._column)
+
+    def unread(self) -> list[str]:
+        """The columns that hold nested objects, in which labels may lie."""
+        with open_parquet(self.root, self.root) as file:
+            nested = [field.name for field in file.schema_arrow if "struct<" in str(field.type)]
+        return [name for name in nested if name != self._column.removesuffix(".bytes")]
 
     def grid(self) -> Grid:
         image = self._column.removesuffix(".bytes")
@@ -163,6 +174,11 @@ class NpzImages:
                 self._shapes[name] = shape
                 self._image_bytes[name] = math.prod(shape[1:]) * dtype.itemsize
 
+    def unread(self) -> list[str]:
+        """The arrays that are neither images nor their labels."""
+        read = {*self._shapes, *map(_labels_for, self._shapes)}
+        return [name for name in self._names if name not in read]
+
     def grid(self) -> Grid:
         if not self._shapes:
             raise FeatcacheError(
@@ -177,7 +193,7 @@ class NpzImages:
             refuse_past(MAX_IMAGES, len(records) + shape[0], "images", self.root)
             for at, cells in enumerate(self._labels(_labels_for(name), shape[0])):
                 records.append({"path": f"{name}/{at:06}", "split": split_in(name) or "", **cells})
-        return Grid.of_records(records, self.root)
+        return replace(Grid.of_records(self.root, records), path_column="path")
 
     def stamp(self, path: str) -> str:
         self._place(path)
@@ -224,7 +240,7 @@ class NpzImages:
                 yield header.getvalue() + values
 
     def _labels(self, name: str, count: int) -> list[dict[str, str]]:
-        """A row of several numbers has one for each class."""
+        """Each image's cells: its label or, where it has several numbers, a mark for each class."""
         if name not in self._names:
             return [{}] * count
         with open_zip(self.root) as archive, archive.open(f"{name}.npy") as file:

@@ -3,67 +3,60 @@
 import io
 import json
 import math
+import re
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from featcache.errors import DamagedFileError, FeatcacheError
 from featcache.limits import MAX_IMAGES, MAX_TABLE_BYTES, refuse_past
 from featcache.sources.storage.archives import check_checksums
+from featcache.sources.tables.grid import ABSENT, Grid
 from featcache.textfiles import parse_json
 
 JOIN = "|"  # between the labels of a row that has several
-
-
-@dataclass(frozen=True)
-class Grid:
-    """Named columns. Each row has one cell a column, and a place such as `line 7` for messages.
-
-    `path_column` is set where the file itself says which column names the images.
-    """
-
-    where: object
-    names: list[str]
-    rows: list[list[str]]
-    lines: Sequence[int]
-    path_column: int | None = None
-
-    @classmethod
-    def of_records(cls, records: Sequence[Mapping[str, str]], where: object) -> Self:
-        refuse_past(MAX_IMAGES, len(records), "rows", where)
-        names = list(dict.fromkeys(name for record in records for name in record))
-        rows = [[record.get(name, "") for name in names] for record in records]
-        return cls(where, names, rows, range(1, len(rows) + 1))
-
-    def records(self) -> Iterator[dict[str, str]]:
-        return (dict(zip(self.names, row, strict=True)) for row in self.rows)
-
-    def column(self, at: int) -> list[str]:
-        return [row[at] for row in self.rows]
-
-    def with_paths(self, paths: Sequence[str]) -> Self:
-        """With those as its first column, in place of any that is called `path`."""
-        kept = [at for at, name in enumerate(self.names) if name.casefold() != "path"]
-        rows = [[p, *(row[at] for at in kept)] for p, row in zip(paths, self.rows, strict=True)]
-        return replace(
-            self, names=["path", *(self.names[at] for at in kept)], rows=rows, path_column=0
-        )
+NESTED = re.compile(r'\[?\{\s*".*":.*\}\]?', re.DOTALL)
+# Labelling tools' exports, by keys that each has.
+EXPORTS = {
+    "Label Studio's full export": {"data", "annotations"},
+    "a COCO file": {"images", "annotations"},
+    "Labelbox's export": {"data_row"},
+    "a VGG Image Annotator project": {"_via_img_metadata"},
+}
 
 
 def text_of(value: object) -> str:
-    """As a CSV would have it. A spreadsheet holds 12 as 12.0, and pandas holds a gap as NaN."""
+    """A value as a CSV would have it. A spreadsheet holds 12 as 12.0, and pandas holds a gap as NaN."""
+    if value is ABSENT:
+        return ABSENT
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
+    if isinstance(value, dict) or (isinstance(value, list) and dict in map(type, value)):
+        return json.dumps(value, ensure_ascii=False)
     if isinstance(value, list):
         return JOIN.join(map(text_of, value))
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace").strip()
     return str(value).strip()
+
+
+def is_nested(cell: str) -> bool:
+    """Whether a cell holds JSON objects, in place of a value."""
+    return bool(NESTED.fullmatch(cell))
+
+
+def nested_export(where: object, keys: Iterable[str]) -> FeatcacheError:
+    """The refusal of a file whose images or labels lie inside nested objects."""
+    found = set(keys)
+    name = next((name for name, own in EXPORTS.items() if own <= found), "a nested export")
+    return FeatcacheError(
+        f"{where} looks like {name}, which is not read. Export or write a CSV with a row for each "
+        "image, and plain columns for its path and its label."
+    )
 
 
 def sheets_of(data: bytes, where: object) -> dict[str, list[list[str]]]:
@@ -92,14 +85,22 @@ def sheets_of(data: bytes, where: object) -> dict[str, list[list[str]]]:
     return sheets
 
 
+def is_json_table(text: str) -> bool:
+    """Whether JSON is a list of rows, or has a row on each line, and is not one large object."""
+    return bool(re.match(r"\s*(\[|\{.*\}[ \t]*\n\s*\{)", text))
+
+
 def json_grid(text: str, where: object) -> Grid:
-    """An object on each line, or one list of objects."""
+    """The table in JSON: an object on each line, or one list of objects."""
     if text.lstrip().startswith("["):
         objects = parse_json(text, where)
+    elif not is_json_table(text) and str(where).lower().endswith(".json"):
+        whole = parse_json(text, where)
+        raise nested_export(where, whole if isinstance(whole, dict) else ())
     else:
         lines = enumerate(text.split("\n"), 1)
         objects = [parse_json(line, f"{where}, line {n},") for n, line in lines if line.strip()]
-    return Grid.of_records(list(records_of(objects, where)), where)
+    return Grid.of_records(where, list(records_of(objects, where)))
 
 
 def records_of(objects: Iterable[object], where: object) -> Iterator[dict[str, str]]:
@@ -140,12 +141,11 @@ def parquet_grid(file: Any, where: object, without: str = "") -> Grid:
     refuse_past(MAX_IMAGES, count, "rows", where)
     names = [f.name for f in file.schema_arrow if f.name != without and is_plain(f.type)]
     table, class_names = file.read(names), _class_names(file.schema_arrow)
-    columns = [
-        [text_of(_named(value, class_names.get(name))) for value in table[name].to_pylist()]
+    columns = {
+        name: [text_of(_named(value, class_names.get(name))) for value in table[name].to_pylist()]
         for name in names
-    ]
-    rows = [[column[at] for column in columns] for at in range(count)]
-    return Grid(where, names, rows, range(1, count + 1))
+    }
+    return Grid(where, columns, range(1, count + 1))
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
@@ -162,9 +162,9 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 
 
 def _named(value: Any, names: list[str] | None) -> Any:
-    """-1 is no label, as in a test split whose labels are withheld."""
+    """The class's name for its number. -1 is no label, as in a test split whose labels are withheld."""
     if names and isinstance(value, list):
         return [_named(each, names) for each in value]
     if names and isinstance(value, int) and value < len(names):
-        return names[value] if value >= 0 else None
+        return names[value] if value >= 0 else ABSENT
     return value

@@ -1,11 +1,11 @@
 """Finds the rows and the header of a table, as people and spreadsheets save them."""
 
-import csv
 import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -19,13 +19,13 @@ from featcache.sources.formats import (
     has_image_suffix,
     suffix_of,
 )
-from featcache.sources.layouts.columns import KNOWN_NAMES, PATH_NAMES
-from featcache.sources.names import folded, split_named
-from featcache.sources.tables.cells import Grid, json_grid, open_parquet, parquet_grid, sheets_of
+from featcache.sources.names import bare, split_named
+from featcache.sources.tables.column_names import KNOWN_NAMES, PATH_NAMES
 from featcache.sources.tables.finder import Finder
-from featcache.textfiles import as_text
+from featcache.sources.tables.grid import Grid
+from featcache.sources.tables.typed import json_grid, open_parquet, parquet_grid, sheets_of
+from featcache.textfiles import SEPARATORS, as_text, csv_rows
 
-SEPARATORS = ",;\t|"
 HEADER_WITHIN_ROWS = 50
 # A path, which may hold spaces if it ends in a suffix; then the rest of the line.
 PATH_AND_REST = re.compile(
@@ -36,58 +36,47 @@ Rows = Iterable[tuple[int, list[str]]]
 
 
 class _Header(NamedTuple):
-    """Of the ways to read a file, the one with the highest `fit` is taken."""
+    """A header, as one way of reading a file finds it. The way with the highest `fit` is taken."""
 
     fit: tuple[int, ...]
     line: int
     names: list[str]
-    path_column: int | None = None
+    path_column: str | None = None
 
 
 def read_grid(data: bytes, where: object, keys: Sequence[str], finder: Finder) -> Grid:
-    """keys: what the user has called the column of paths, if anything."""
+    """The table in a file of any kind. keys: what the user has called the column of paths, if anything."""
     suffix = suffix_of(str(where))
     if suffix == ".parquet":
         with open_parquet(data, where) as file:
             return parquet_grid(file, where)
     if suffix in JSON_SUFFIXES:
         return json_grid(as_text(data, where), where)
-    path_names = {*map(folded, keys), *PATH_NAMES}
+    path_names = {*map(bare, keys), *PATH_NAMES}
     if suffix in WORKBOOK_SUFFIXES:
         return _workbook_grid(sheets_of(data, where), where, path_names, finder)
     text = as_text(data, where)
-    ways = {mark: partial(_csv_rows, text, mark, where) for mark in SEPARATORS}
+    ways = {mark: partial(csv_rows, text, mark, where) for mark in SEPARATORS}
     ways |= {"words": partial(_words, text), "path and rest": partial(_path_and_rest, text)}
     headers = _headers({way: rows() for way, rows in ways.items()}, path_names, finder)
     if not headers:
-        raise _no_header(where, keys)
+        raise _no_header(where, keys, finder)
     way = max(headers, key=lambda way: headers[way].fit)
     grid = _grid(ways[way](), headers[way], where)
     _check_quotes(grid, way, finder)
     return grid
 
 
-def _no_header(where: object, keys: Sequence[str]) -> FeatcacheError:
+def _no_header(where: object, keys: Sequence[str], finder: Finder) -> FeatcacheError:
     return FeatcacheError(
         f"{where} has no header with a column {(keys or ['path'])[0]!r}, and no column of images "
-        "that can be found. The columns are path,label[,split,group]; name others with "
-        "`columns.path` and `columns.label`, or check `root`."
+        "that can be found. The columns are path,label[,split,group]; name another column of paths with "
+        f"`columns.path`.{finder.advice}"
     )
 
 
-def _csv_rows(text: str, separator: str, where: object) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            yield line, [cell.strip() for cell in cells]
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise FeatcacheError(f"{where}, line {line}: {error}. Is a quote left open?") from None
-
-
 def _words(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Nothing, unless every line has as many words as the others."""
+    """Rows whose cells are parted by spaces, if every line has as many words as the others."""
 
     def rows() -> Iterator[tuple[int, list[str]]]:
         lines = enumerate(io.StringIO(text), 1)
@@ -106,7 +95,7 @@ def _path_and_rest(text: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _headers(ways: dict[str, Rows], path_names: set[str], finder: Finder) -> dict[str, _Header]:
-    """For each way of reading that finds one. By content only if none names a column of paths."""
+    """The header that each way of reading finds: by its names or, if none does, by the rows."""
     heads: dict[str, list[tuple[int, list[str]]]] = {way: [] for way in ways}
     for way, rows in ways.items():
         with suppress(FeatcacheError):  # if this is the right way, reading the rows reports it
@@ -118,10 +107,10 @@ def _headers(ways: dict[str, Rows], path_names: set[str], finder: Finder) -> dic
 
 
 def _named_header(head: Rows, path_names: set[str]) -> _Header | None:
-    """A title may hold such a name too, so the row with the most known names wins."""
+    """The row that names a column of paths. A title may too, so the most usual names win."""
     named: list[_Header] = []
     for line, cells in head:
-        names = set(map(folded, cells))
+        names = set(map(bare, cells))
         if any(map(has_image_suffix, cells)):
             if named:
                 break
@@ -144,12 +133,12 @@ def _header_by_content(head: list[tuple[int, list[str]]], finder: Finder) -> _He
         if len(above) >= width and sum(map(bool, above)) >= min(width, 2):  # a title fills one cell
             return _Header(fit, head[at - 1][0], above)
         numbers = [str(column + 1) for column in range(max(width, len(cells)))]
-        return _Header(fit, line - 1, numbers, path_at)
+        return _Header(fit, line - 1, numbers, numbers[path_at])
     return None
 
 
 def _grid(rows: Rows, header: _Header, where: object) -> Grid:
-    width, names = len(header.names), [folded(name) for name in header.names]
+    width, names = len(header.names), [bare(name) for name in header.names]
     lines, kept = [], []
     for line, cells in rows:
         if line <= header.line or not any(cells):
@@ -160,18 +149,21 @@ def _grid(rows: Rows, header: _Header, where: object) -> Grid:
                 "that holds the separator."
             )
         # Tables that were joined end to end repeat their header.
-        is_repeat = folded(cells[0]) == names[0] and list(map(folded, cells)) == names
+        is_repeat = bare(cells[0]) == names[0] and list(map(bare, cells)) == names
         if not is_repeat or header.path_column is not None:
             lines.append(line)
             kept.append((cells + [""] * width)[:width])
             refuse_past(MAX_IMAGES, len(kept), "rows", where)
-    return Grid(where, header.names, kept, lines, header.path_column)
+    grid = Grid.of_rows(where, header.names, kept, lines)
+    return replace(grid, path_column=header.path_column)
 
 
 def _check_quotes(grid: Grid, separator: str, finder: Finder) -> None:
-    """A cell may hold a line break. But between two stray quotes it holds other images' rows."""
-    for line, cells in zip(grid.lines, grid.rows, strict=True):
-        for cell in (cell for cell in cells if "\n" in cell):
+    """Refuse a cell that holds other images' rows, as one between two stray quotes does."""
+    for cells in grid.columns.values():
+        for line, cell in zip(grid.lines, cells, strict=True):
+            if "\n" not in cell:
+                continue
             inner = [part.split(separator) for part in cell.split("\n") if separator in part]
             if any(finder.names_image(piece.strip(' "')) for parts in inner for piece in parts):
                 raise FeatcacheError(
@@ -186,7 +178,7 @@ def _workbook_grid(
     """The one sheet that lists images, or a sheet for each split."""
     headers = _headers({n: enumerate(rows, 1) for n, rows in sheets.items()}, path_names, finder)
     if not headers:
-        raise _no_header(where, ())
+        raise _no_header(where, (), finder)
     grids = {name: _grid(enumerate(sheets[name], 1), h, where) for name, h in headers.items()}
     if len(grids) == 1:
         return grids.popitem()[1]
@@ -195,5 +187,4 @@ def _workbook_grid(
             f"{where}: the sheets {name_some(grids)} all list images. Hide all but one, or name "
             "them train, val and test."
         )
-    records = [{"split": name} | row for name, grid in grids.items() for row in grid.records()]
-    return Grid.of_records(records, where)
+    return Grid.joined(where, [grid.in_split(name) for name, grid in grids.items()])
