@@ -18,7 +18,7 @@ import featcache
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Sampler
 from adapters.episodes.partition import Partition
-from adapters.fitted.decisions import OwnScores, log_odds
+from adapters.fitted.decisions import HeldOut, OwnScores, log_odds
 from adapters.methods.registry import choose
 from adapters.study.jobs import Job
 from adapters.study.results import Estimate
@@ -29,7 +29,7 @@ from featcache import internal
 
 CPU = torch.device("cpu")
 SKEW, FOREIGN_SHARE = 10, 0.3
-COVERAGE, SENSITIVITY, PROMISE_SHOTS = 0.9, 0.95, 20
+COVERAGE, SENSITIVITY, PROMISE_SHOTS = 0.9, 0.95, 30
 GRIDS = 6
 
 
@@ -131,7 +131,8 @@ def promises(cache, seeds):
         every, found, covered, sizes = range(len(dataset.labels)), [], [], []
         for fitted, scores, true in scored(dataset, episodes, "layer-ridge"):
             held_out = fitted.adapter.log_probabilities(fitted.adapter.left_out_logits()).numpy()
-            own = OwnScores.of(held_out, fitted.job.episode.labels)
+            support, labels = fitted.job.episode.support, fitted.job.episode.labels
+            own = OwnScores.of(HeldOut(support, labels, images.units()[support], held_out))
             likeliest = np.eye(len(every), dtype=bool)[scores.argmax(1)]
             for share, kept in ((SENSITIVITY, found), (COVERAGE, covered)):
                 sets = likeliest | (log_odds(scores) >= own.cuts(share, every, dataset.labels))

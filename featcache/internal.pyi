@@ -31,6 +31,7 @@ from .outputs import require_folder as require_folder
 from .records import EMBEDDING as EMBEDDING
 from .records import block_number as block_number
 from .reporting import progress as progress
+from .sharing.trace import NEARLY_ALL as NEARLY_ALL
 from .sharing.trace import Trace as Trace
 from .sources.datasets.manifests import Manifest as Manifest
 from .sources.datasets.manifests import is_public as is_public

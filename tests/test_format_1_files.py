@@ -31,9 +31,8 @@ def test_there_is_a_model_of_each_of_that_releases_methods():
 def test_a_model_predicts_as_it_did(method, tmp_path):
     model = adapters.load(STORED / f"models/{method}.h5")
     found = model.predict(CACHE, model=ENCODER)
-    assert (
-        np.allclose(found.probabilities, EXPECTED[method], atol=1e-3) and found.unfamiliar is None
-    )
+    by_path = found.probabilities[np.argsort(found.paths)]
+    assert np.allclose(by_path, EXPECTED[method], atol=1e-3) and found.unfamiliar is None
     model.save(tmp_path / "m.h5")
     again = adapters.predict(tmp_path / "m.h5", CACHE, model=ENCODER)
     assert np.array_equal(again.probabilities, found.probabilities)

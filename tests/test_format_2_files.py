@@ -68,3 +68,21 @@ def test_todays_draws_and_scores_are_that_studys():
         assert (run.method, run.draw) == (row["method"], row["draw"])
         assert run.accuracy == float(row["accuracy"])
         assert run.calibration_error == pytest.approx(float(row["calibration_error"]), abs=1e-3)
+
+
+def test_a_model_gives_the_sets_that_it_gave(messages):
+    found, rows = predicted(STORED / "models/threshold.h5", coverage=0.9)
+    assert np.array_equal(found.sets[rows], EXPECTED["threshold/sets"])
+    assert "fit it again" in messages.text
+
+
+def test_the_pool_of_a_model_can_be_scored_and_its_training_patients_cannot(tmp_path):
+    (tmp_path / "l.csv").write_text(
+        "path,split\n" + "".join(f"{path},train\n" for path in EXPECTED["paths"])
+    )
+    pooled, plain = (
+        adapters.evaluate(STORED / f"models/{name}.h5", CACHE, labels=tmp_path / "l.csv")
+        for name in ("layer-ridge-pool", "layer-ridge")
+    )
+    assert list(pooled.names) == list(plain.names) and 6 < len(pooled.names) <= 36 - 6
+    assert pooled.selection.in_pool == len(pooled.names) - 6

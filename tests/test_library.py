@@ -151,10 +151,9 @@ def test_no_accuracy_is_claimed_while_a_class_cannot_be_held_out(cache, tmp_path
     (tmp_path / "l.csv").write_text(
         "path,label\n" + "".join(f"train/red/trainred{n}.png,\n" for n in range(7))
     )
-    model = adapters.fit(cache, labels=tmp_path / "l.csv")
-    assert (
-        model.leave_one_out is None and model.recalls["red"] is None and model.recalls["blue"] > 0.8
-    )
+    report = adapters.fit(cache, labels=tmp_path / "l.csv").report
+    assert report.held_out is None
+    assert report.recalls["red"] is None and report.recalls["blue"] > 0.8
     out = run("fit", cache, "-o", tmp_path / "m.h5", "--labels", tmp_path / "l.csv").out
     assert "Held-out estimate" not in out and "'red' cannot be held out" in out
 

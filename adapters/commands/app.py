@@ -99,6 +99,16 @@ Validation = Annotated[
 Labels = Annotated[
     list[Path] | None, option(SOURCE, "A table of corrected labels, splits or groups.")
 ]
+Target = Annotated[
+    str | None, option(SOURCE, "The column to predict.", metavar="COLUMN", default="the labels")
+]
+Where = Annotated[
+    list[str] | None, option(SOURCE, "Use only the rows with these values.", metavar="COLUMN=A,B")
+]
+Prevalence = Annotated[
+    list[str] | None,
+    option(OUTPUT, "How common a class is among these images.", metavar="LABEL=0.05"),
+]
 Overwrite = Annotated[bool, option(OUTPUT, "Start afresh, and replace the output.", "--overwrite")]
 SeparatePatients = Annotated[
     bool, option(SOURCE, "Equal ids in two caches are different people.", "--separate-patients")

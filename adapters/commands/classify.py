@@ -25,11 +25,14 @@ from adapters.commands.app import (
     MovedImages,
     OwnClass,
     Precision,
+    Prevalence,
     Root,
     SeparatePatients,
     Settings,
+    Target,
     Text,
     Validation,
+    Where,
     command,
     option,
     output_option,
@@ -90,9 +93,7 @@ def fit(
     output: Annotated[Path, output_option("MODEL.h5", "The model to write.")],
     method: Annotated[
         Text,
-        option(
-            METHOD, "A name, or MODULE:CLASS.", default="layer-ridge, with any unlabelled images"
-        ),
+        option(METHOD, "A name, or MODULE:CLASS.", default="layer-ridge"),
     ] = None,
     settings: Settings = None,
     shots: Annotated[
@@ -102,6 +103,8 @@ def fit(
     validation: Validation = "none",
     labels: Labels = None,
     columns: Columns = None,
+    target: Target = None,
+    where: Where = None,
     sensitivity: Annotated[
         list[str] | None,
         option(METHOD, "Keep a threshold that finds this share of a class.", metavar="LABEL=0.95"),
@@ -126,6 +129,8 @@ def fit(
         validation=validation,
         labels=labels,
         columns=columns,
+        target=target,
+        where=where,
         sensitivity=shares(sensitivity, "--sensitivity"),
         suspects=suspects,
         model=model,
@@ -146,10 +151,7 @@ def predict(
         float | None,
         option(OUTPUT, "Add sets of labels that hold the true one so often.", metavar="0.9"),
     ] = None,
-    prevalence: Annotated[
-        list[str] | None,
-        option(OUTPUT, "How common a class is among these images.", metavar="LABEL=0.05"),
-    ] = None,
+    prevalence: Prevalence = None,
     root: Root = None,
     columns: Columns = None,
     model: Annotated[
@@ -189,9 +191,12 @@ def evaluate(
     output: Annotated[Path, output_option("DIR", "Where the page and its tables go.")],
     labels: Labels = None,
     columns: Columns = None,
+    target: Target = None,
+    where: Where = None,
     positive: Annotated[
         Text, option(OUTPUT, "The class whose measures lead.", metavar="LABEL")
     ] = None,
+    prevalence: Prevalence = None,
     per: Annotated[
         Literal["image", "group"], option(OUTPUT, "Score images, or patients.")
     ] = "image",
@@ -211,7 +216,10 @@ def evaluate(
         output,
         labels=labels,
         columns=columns,
+        target=target,
+        where=where,
         positive=positive,
+        prevalence=shares(prevalence, "--prevalence"),
         per=per,
         separate_patients=separate_patients,
         thumbnails=thumbnails,

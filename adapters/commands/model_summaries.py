@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args, get_origin, get_type_hints
 
 from adapters.commands.console import aligned
+from adapters.fitted.fit_report import FitReport, Score
 from adapters.fitted.model import Model
 from adapters.fitted.predictions import Predictions
 from adapters.methods.base import Adapter
@@ -36,58 +37,71 @@ def method_details(kind: type[Adapter]) -> str:
     return "\n".join(filter(None, lines))
 
 
-def fit_summary(fit: Model, suspects_file: Path | None) -> str:
-    lines = [f"Fitted {fit.method} on {fit.labels_used:,} labels in {len(fit.classes):,} classes."]
-    unlabelled = [label for label, count in fit.label_counts.items() if not count]
-    if unlabelled and fit.labels_used:
-        has_text = fit.description.encoder.has_text
-        fate = "Only its text describes it" if has_text else "It is never predicted"
-        lines.append(f"No label for {name_some(unlabelled)}. {fate}; `featcache suggest` helps.")
-    if estimate := fit.leave_one_out:
+def fit_summary(model: Model, suspects_file: Path | None) -> str:
+    report = model.report
+    assert report  # only an older file has none
+    lines = [
+        f"Fitted {model.method} on {model.labels_used:,} labels in {len(model.classes):,} classes."
+    ]
+    if model.never_predicted:
         lines.append(
-            f"Held-out estimate on {fit.left_out:,} of them: accuracy {estimate.accuracy:.1%}, "
-            f"balanced accuracy {estimate.balanced_accuracy:.1%}. Expect less on images from "
-            "another source."
+            f"No training label for {name_some(model.never_predicted)}: such a class is never "
+            "predicted. `featcache suggest` looks for images of it to label."
         )
-    elif fit.left_out:
-        unknown = [label for label, recall in fit.recalls.items() if recall is None]
-        lines.append(
-            f"There is no estimate of accuracy: {name_some(unknown)} cannot be held out. Each "
-            "class needs two labels, from two patients if there are groups."
-        )
-    else:
-        lines.append("There is no held-out estimate; measure it with `featcache adapt`.")
-    if fit.labels_unused:
-        lines.append(
-            f"Labels left unused: {fit.labels_unused:,}. Those are validation images, copies, "
-            "conflicts, leaks into the test split, and any beyond --shots."
-        )
-    if score := fit.test_score:
-        lines.append(
-            f"On the {fit.test_images:,} test images: accuracy {score.accuracy:.1%}, balanced accuracy "
-            f"{score.balanced_accuracy:.1%}. `featcache evaluate` gives more, with intervals."
-        )
-    if threshold := fit.description.threshold:
+    if threshold := model.description.threshold:
         from scipy.special import expit
 
         lines.append(
             f"To find {100 * threshold.sensitivity:g}% of {threshold.label}, an image is given that label "
-            f"from a probability of {expit(threshold.log_odds):.3g}, or when it is the likeliest."
+            f"from a probability of {expit(threshold.log_odds):.3g}, or when it is the likeliest. "
+            "The figures below include that threshold."
         )
-    if fit.left_out and len(fit.classes) <= CLASSES_SHOWN:
-        recalls = {c: "unknown" if r is None else f"{r:.0%}" for c, r in fit.recalls.items()}
-        by_class = [(label, count, recalls[label]) for label, count in fit.label_counts.items()]
+    lines.append(_held_out_estimate(report))
+    if report.labels_unused:
+        lines.append(
+            f"Labels left unused: {report.labels_unused:,}. Those are validation images, copies, "
+            "conflicts, leaks into the test split, and any beyond --shots."
+        )
+    if report.test:
+        lines.append(
+            f"On the {report.test.images:,} test images: {_accuracies(report.test)}. "
+            "`featcache evaluate` gives more, with intervals."
+        )
+    recalls = {name: f"{r:.0%}" for name, r in report.recalls.items() if r is not None}
+    if recalls and len(model.classes) <= CLASSES_SHOWN:
+        by_class = [(c, n, recalls.get(c, "unknown")) for c, n in report.label_counts.items()]
         lines.append(aligned([("class", "labels", "held-out recall"), *by_class]))
-    lines.append(_calibration(fit.adapter.temperature_ is not None))
-    if fit.suspects:
+    lines.append(_calibration(model.calibrated))
+    if report.suspects:
         rows = [
             (s.path, s.label, s.looks_like, f"{s.probability:.0%}")
-            for s in fit.suspects[:SUSPECTS_SHOWN]
+            for s in report.suspects[:SUSPECTS_SHOWN]
         ]
         listed = suspects_file or "--suspects FILE.csv"
-        lines.append(f"\nLabels worth checking: {len(fit.suspects):,} ({listed} lists all).")
+        lines.append(f"\nLabels worth checking: {len(report.suspects):,} ({listed} lists all).")
         lines.append(aligned([("path", "label", "looks like", "chance of that"), *rows]))
     return "\n".join(lines)
+
+
+def _held_out_estimate(report: FitReport) -> str:
+    if report.held_out:
+        return (
+            f"Held-out estimate on {report.held_out.images:,} of them: {_accuracies(report.held_out)}. "
+            "Expect less on images from another source."
+        )
+    labelled = [name for name, count in report.label_counts.items() if count]
+    unknown = [name for name in labelled if report.recalls[name] is None]
+    if 0 < len(unknown) < len(labelled):
+        return (
+            f"There is no estimate of accuracy: {name_some(unknown)} cannot be held out. Each "
+            "class needs two labels, from two patients if there are groups."
+        )
+    return "There is no held-out estimate; measure it with `featcache adapt`."
+
+
+def _accuracies(score: Score) -> str:
+    found = score.metrics
+    return f"accuracy {found.accuracy:.1%}, balanced accuracy {found.balanced_accuracy:.1%}"
 
 
 def prediction_summary(predictions: Predictions, with_prevalence: bool) -> str:
@@ -119,6 +133,7 @@ def prediction_summary(predictions: Predictions, with_prevalence: bool) -> str:
 
 
 def evaluation_summary(evaluation: "Evaluation") -> str:
+    from adapters.evaluation.notes import NO_INTERVAL_FOR_CALIBRATION
     from adapters.evaluation.page import name_of, shown
 
     metrics, classes = evaluation.metrics, evaluation.model.classes
@@ -131,7 +146,7 @@ def evaluation_summary(evaluation: "Evaluation") -> str:
         names = ("sensitivity", "specificity", "auroc")
         rows = [(label, *(shown(metrics[name, label]) for name in names)) for label in classes]
         lines.append(aligned([("class", *map(name_of, names)), *rows]))
-    return "\n\n".join(lines)
+    return "\n\n".join([*lines, NO_INTERVAL_FOR_CALIBRATION])
 
 
 def serving_summary(address: str, port: int, file: Path) -> str:

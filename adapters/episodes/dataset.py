@@ -118,7 +118,7 @@ class Dataset:
         """Have the episodes' support images read once for all of them."""
         if len(episodes) > 1:
             rows = np.unique(
-                np.concatenate([rows for e in episodes for rows in (e.fitted_rows, e.pool)])
+                np.concatenate([rows for e in episodes for rows in (e.support, e.pool)])
             )
             self._reader = CacheReader(self.cache, rows)
 
@@ -157,9 +157,9 @@ class Dataset:
         views = self.support_views(episode.support) if needs.views else 0
         has_prompts = not encoder  # they belong to the first
         return Task(
-            support=features(episode.fitted_rows, views),
-            labels=self._tensor(episode.fitted_labels),
-            groups=self.groups(episode.fitted_rows),
+            support=features(episode.support, views),
+            labels=self._tensor(episode.labels),
+            groups=self.groups(episode.support),
             prompts=self.prompts if has_prompts else replace(self.prompts, sets={}),
             seed=episode.seed,
             modality=self.info.modality,

@@ -23,9 +23,8 @@ NO_ROWS = np.empty(0, np.int64)
 class Episode:
     """Rows of the cache. `labels` are the support's, as the method is told them.
 
-    The `pool` is a sample of other training images, whose labels no method is told. `stand_ins` are
-    those that the text picked for classes with no label. `pick` is how a simulated expert chose the
-    support; it is empty for a draw of so many from each class.
+    The `pool` is a sample of other training images, whose labels no method is told. `pick` is how a
+    simulated expert chose the support; it is empty for a draw of so many from each class.
     """
 
     seed: int
@@ -36,17 +35,7 @@ class Episode:
     query: np.ndarray
     label_noise: float = 0.0
     pool: np.ndarray = field(default_factory=lambda: NO_ROWS)
-    stand_ins: np.ndarray = field(default_factory=lambda: NO_ROWS)
-    stand_in_labels: np.ndarray = field(default_factory=lambda: NO_ROWS)
     pick: str = ""
-
-    @property
-    def fitted_rows(self) -> np.ndarray:
-        return np.concatenate([self.support, self.stand_ins])
-
-    @property
-    def fitted_labels(self) -> np.ndarray:
-        return np.concatenate([self.labels, self.stand_in_labels])
 
 
 @dataclass
@@ -67,7 +56,7 @@ class Sampler:
                 f"{self.where} has no validation split beside its test split. Use `validation=few`."
             )
 
-    def allows(self, shots: int, seeds: range) -> bool:
+    def allows(self, shots: int | None, seeds: range) -> bool:
         try:
             for seed in seeds if self.partition.holds_out_groups else seeds[:1]:
                 self.draw(seed, shots)

@@ -32,7 +32,7 @@ class Counts(NamedTuple):
         hits = np.bincount(level_of_case[positive], minlength=len(levels)).cumsum()
         false_alarms = np.bincount(level_of_case[~positive], minlength=len(levels)).cumsum()
         columns = (
-            np.exp(-levels),
+            np.exp(-levels, dtype=np.float64),
             hits,
             false_alarms,
             hits[-1] - hits,
@@ -54,7 +54,7 @@ class Bins(NamedTuple):
 
     @classmethod
     def of(cls, cases: Cases, label: int) -> "Bins":
-        probability = np.exp(cases.log_probabilities[:, label])
+        probability = cases.probability_of(label)
         bins = np.minimum((probability * RELIABILITY_BINS).astype(int), RELIABILITY_BINS - 1)
         used, bins, sizes = np.unique(bins, return_inverse=True, return_counts=True)
         positives = np.bincount(bins[cases.labels == label], minlength=len(used))

@@ -1,7 +1,7 @@
 """`evaluate`: a fitted model on images that it has never seen."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
@@ -10,11 +10,13 @@ import numpy as np
 
 import featcache
 from adapters.evaluation.cases import Selection, by_patient, in_models_classes, select
-from adapters.evaluation.measures import OVERALL, Cases, Interval, measures_with_intervals
-from adapters.fitted.decisions import class_number, decide
+from adapters.evaluation.measures import OVERALL, Cases, measures_with_intervals
+from adapters.evaluation.notes import notes_on
+from adapters.fitted.decisions import class_number
 from adapters.fitted.model import Model
 from adapters.fitted.predicting import load
 from adapters.methods.registry import MethodArgument
+from adapters.scores.intervals import Interval
 from featcache import Cache, FeatcacheError, internal
 from featcache.internal import AnyPath, limits
 
@@ -27,8 +29,16 @@ log = logging.getLogger(__name__)
 Per = Literal["image", "group"]
 
 COLUMNS = ("metric", "class", "value", "low", "high")
-OF_THE_POSITIVE_CLASS = ("sensitivity", "specificity", "ppv", "npv", "auroc", "average_precision")
-MOST_CASES_TIMES_CLASSES = 10_000_000
+OF_THE_POSITIVE_CLASS = (
+    "sensitivity",
+    "specificity",
+    "ppv",
+    "npv",
+    "auroc",
+    "average_precision",
+    "calibration_error",
+)
+MOST_CASES_TIMES_CLASSES = 200_000_000
 MOST_CURVES = 10
 
 
@@ -38,6 +48,7 @@ class Evaluation:
 
     Attributes:
         metrics: By measure and class; the class is "" for an overall measure.
+        prevalence: How common the classes were said to be. Empty if equally.
         names: Each case's path or, per group, its patient.
         rows: Each case's row in the cache or, per group, its first image's.
         notes: What a reader of the numbers must know.
@@ -48,6 +59,7 @@ class Evaluation:
     dataset: str
     per: Per
     positive: str | None
+    prevalence: Mapping[str, float]
     selection: Selection
     cases: Cases
     names: np.ndarray
@@ -110,7 +122,10 @@ def evaluate(
     *,
     labels: AnyPath | Sequence[AnyPath] | None = None,
     columns: featcache.Columns = featcache.Columns(),
+    target: str | None = None,
+    where: "internal.Where" = None,
     positive: str | None = None,
+    prevalence: Mapping[str, float] | None = None,
     per: Per = "image",
     separate_patients: bool = False,
     thumbnails: bool = False,
@@ -127,7 +142,10 @@ def evaluate(
         output: A folder for evaluation.html, metrics.csv and the counts behind the curves.
         labels: Tables of labels, splits and groups. A later one overrides an earlier.
         columns: The names of those tables' columns.
+        target: The column that holds the true labels. By default the one that the model predicts.
+        where: The rows to score, such as `{"view": ["PA", "AP"]}` or "view=PA,AP".
         positive: The class whose measures lead. By default the one that has a threshold, if any.
+        prevalence: How common classes are among these images, as for `predict`.
         per: "group" scores patients, each by the mean of their images' probabilities.
         separate_patients: The cache's patients are not the model's, even where their ids match.
         thumbnails: Put the images of the worst mistakes in the page.
@@ -138,13 +156,19 @@ def evaluate(
 
     limits.require_among(get_args(Per), per=per)
     tables = list(map(Path, limits.listed(labels)))
+    if root and not thumbnails:
+        raise FeatcacheError("`root` says where the pictures are, so it needs `thumbnails`.")
     if output:
         check_folder(Path(output), [cache, *tables])
     model = fitted if isinstance(fitted, Model) else load(fitted, method=method, device="cpu")
     with Cache(cache) as opened, internal.exact_float32():
         pictures = internal.Pictures(opened, root) if thumbnails else None
-        images = internal.table_for(opened, tables, columns)
-        evaluation = _evaluate(model, opened, images, positive, per, separate_patients)
+        if target is None and columns.label is None:
+            target = model.description.target
+        images = internal.table_for(opened, tables, columns, target, where)
+        evaluation = _evaluate(
+            model, opened, images, positive, prevalence or {}, per, separate_patients
+        )
     for note in evaluation.notes:
         log.warning(note)
     if output:
@@ -157,6 +181,7 @@ def _evaluate(
     cache: Cache,
     images: "internal.Table",
     positive: str | None,
+    prevalence: Mapping[str, float],
     per: Per,
     separate_patients: bool,
 ) -> Evaluation:
@@ -171,53 +196,40 @@ def _evaluate(
     true = in_models_classes(images.label[rows], images.classes, model, cache.path)
     scores, unfamiliar = model.score_rows(cache, rows)
 
-    def cases_of(scores: np.ndarray, true: np.ndarray, units: np.ndarray) -> Cases:
-        predicted = decide(scores, scores.argmax(1), threshold, classes)
-        return Cases(scores, predicted, true, np.unique(units, return_inverse=True)[1])
-
+    units = images.units()[rows]
     has_groups = any(images.patient[rows])
-    cases = cases_of(scores.astype(np.float64), true, images.units()[rows])
     if per == "group":
         if not has_groups:
             raise FeatcacheError(f"{cache.path} has no groups. Give them in a table of `labels`.")
         patients = np.where(images.patient[rows] == "", names, images.patient[rows])
-        cases = cases_of(*by_patient(cases, patients, leading))
-        names, first = np.unique(patients, return_index=True)
-        rows = rows[first]
+        first, scores, true = by_patient(scores, true, patients, leading)
+        names, rows, units = patients[first], rows[first], units[first]
+    adjusted, predicted = model.decide(scores, prevalence)
+    cases = Cases(adjusted, predicted, true, np.unique(units, return_inverse=True)[1])
 
-    found = measures_with_intervals(cases)
-    if leading is not None:
-        found = {(name, OVERALL): found[name, leading] for name in OF_THE_POSITIVE_CLASS} | {
-            key: value for key, value in found.items() if key != ("auroc", OVERALL)
-        }
-    metrics = {(name, "" if at is None else classes[at]): v for (name, at), v in found.items()}
-    positive = None if leading is None else classes[leading]
     evaluation = Evaluation(
-        model, cache.header.dataset.name, per, positive, selection, cases, names, rows, metrics, []
+        model=model,
+        dataset=cache.header.dataset.name,
+        per=per,
+        positive=None if leading is None else classes[leading],
+        prevalence=prevalence,
+        selection=selection,
+        cases=cases,
+        names=names,
+        rows=rows,
+        metrics=_named_measures(cases, classes, leading),
+        notes=[],
     )
-    evaluation.notes = _notes(evaluation, has_groups, unfamiliar)
+    evaluation.notes = notes_on(evaluation, scores, has_groups, unfamiliar)
     return evaluation
 
 
-def _notes(evaluation: Evaluation, has_groups: bool, unfamiliar: np.ndarray | None) -> list[str]:
-    model, cases = evaluation.model, evaluation.cases
-    notes = [
-        f"Left out {n:,} images that {why}." for why, n in evaluation.selection.left_out.items()
-    ]
-    if model.trace is None:
-        notes.append(
-            "This model is from featcache 0.1: overlap with its training cannot be checked."
-        )
-    if not has_groups:
-        notes.append("There are no groups, so the intervals take each image for another patient.")
-    if absent := [name for at, name in enumerate(model.classes) if at not in cases.labels]:
-        notes.append(
-            f"No case is of {internal.name_some(absent)}. Means are over the other classes."
-        )
-    if unfamiliar is not None and unfamiliar.any():
-        notes.append(f"Scored images that are unlike the training images: {unfamiliar.sum():,}.")
-    if model.adapter.temperature_ is None:
-        notes.append("The model's probabilities are uncalibrated.")
-    if model.description.threshold and evaluation.per == "group":
-        notes.append("The threshold was set on single images, and promises nothing of their means.")
-    return notes
+def _named_measures(
+    cases: Cases, classes: list[str], positive: int | None
+) -> dict[tuple[str, str], Interval]:
+    """A `positive` class's own measures come first, and are the overall ones of those names."""
+    found = measures_with_intervals(cases)
+    if positive is not None:
+        leading = {(name, OVERALL): found[name, positive] for name in OF_THE_POSITIVE_CLASS}
+        found = leading | {key: value for key, value in found.items() if key not in leading}
+    return {(name, "" if at is None else classes[at]): value for (name, at), value in found.items()}

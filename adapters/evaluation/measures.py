@@ -1,31 +1,24 @@
-"""Each measure as a function of how often each patient counts, so that one formula serves the
-estimate and its bootstrap (docs/evaluate.md). Weights are [patients, resamples]."""
+"""An evaluation's measures, with each patient's influence on them (docs/evaluate.md).
 
+The work is one pass over the cases for each class, so it grows with cases x classes.
+"""
+
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-from scipy.sparse import csr_array
 
-from adapters.scores.metrics import CONFIDENCE_BINS
+from adapters.scores import metrics
+from adapters.scores.intervals import Estimate, Interval, typical_size
 
-RESAMPLES = 2000
-WEIGHTS_AT_ONCE = 4_000_000
-TAIL = 0.025
 OVERALL = None
+# The measures that are averaged over the classes, and the name of each mean.
 AVERAGED = {"sensitivity": "balanced_accuracy", "f1": "macro_f1", "auroc": "auroc"}
 
 Key = tuple[str, int | None]
 """A measure's name, and its class or OVERALL."""
-
-
-class Interval(NamedTuple):
-    """As fractions of 1. All are NaN where the images cannot show the measure."""
-
-    value: float
-    low: float
-    high: float
 
 
 @dataclass(frozen=True)
@@ -41,116 +34,148 @@ class Cases:
     def classes(self) -> int:
         return self.log_probabilities.shape[1]
 
-    def sums(self, bins: np.ndarray, count: int, values: np.ndarray) -> csr_array:
-        """[bins, patients]: the cases' `values`, added up. Times the weights, it is each bin's total."""
-        shape = count, self.units.max() + 1
-        return csr_array((values.astype(np.float64), (bins, self.units)), shape)
+    @cached_property
+    def unit_sizes(self) -> np.ndarray:
+        return np.bincount(self.units)
 
-    def patients(self, mask: np.ndarray) -> int:
-        return len(np.unique(self.units[mask]))
+    def by_unit(self, values: np.ndarray, among: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """[units]: the sums of `values`, which has an entry for each case, or each `among` them."""
+        return np.bincount(self.units[among], values, len(self.unit_sizes))
 
+    def probability_of(self, label: int) -> np.ndarray:
+        return np.exp(self.log_probabilities[:, label], dtype=np.float64)
 
-class _Share(NamedTuple):
-    """A measure's values for each resample; and the fewest patients behind it, if it is a share."""
-
-    values: np.ndarray
-    patients: int = 0
+    def calibration_error(self, label: int) -> float:
+        return metrics.calibration_error(self.probability_of(label), self.labels == label)
 
 
 def measures_with_intervals(cases: Cases) -> dict[Key, Interval]:
-    """95% percentile intervals, from drawing the patients again with replacement."""
-    patients, generator = int(cases.units.max()) + 1, np.random.default_rng(0)
-    estimates = _measures(cases, np.ones((patients, 1)))
-    step = max(WEIGHTS_AT_ONCE // patients, 1)
-    resampled: dict[Key, list[np.ndarray]] = {key: [] for key in estimates}
-    for start in range(0, RESAMPLES, step):
-        draws = generator.integers(patients, size=(min(step, RESAMPLES - start), patients))
-        weights = np.stack([np.bincount(draw, minlength=patients) for draw in draws], 1)
-        for key, found in _measures(cases, weights.astype(np.float64)).items():
-            resampled[key].append(found.values)
-    return {
-        key: _interval(found, np.concatenate(resampled[key])) for key, found in estimates.items()
+    """The overall measures, and then each class's against the rest."""
+    by_class: dict[Key, Interval] = {}
+    means = {name: _MeanOverClasses(len(cases.unit_sizes)) for name in AVERAGED}
+    for label in range(cases.classes):
+        units_in_class = np.unique(cases.units[cases.labels == label])
+        for name, estimate in _OneClass(cases, label).estimates():
+            by_class[name, label] = estimate.interval()
+            if name in means and len(units_in_class):
+                means[name].add(estimate, units_in_class)
+        by_class["calibration_error", label] = Interval(cases.calibration_error(label))
+
+    right, sizes = cases.by_unit(cases.predicted == cases.labels), cases.unit_sizes
+    overall = {
+        "accuracy": Estimate.of_ratio(right, sizes, typical_size(sizes)).interval(),
+        "balanced_accuracy": means["sensitivity"].estimate(classes_hurt=1).interval(),
+        "macro_f1": means["f1"].estimate(classes_hurt=2).interval(),
+        "auroc": means["auroc"].estimate(classes_hurt=2).interval(),
+        "calibration_error": Interval(_overall_calibration_error(cases)),
     }
+    return {(name, OVERALL): found for name, found in overall.items()} | by_class
 
 
-def _interval(estimate: _Share, resampled: np.ndarray) -> Interval:
-    value = float(estimate.values[0])
-    if np.isnan(value):
-        return Interval(value, value, value)
-    low, high = np.nanquantile(resampled, [TAIL, 1 - TAIL])
-    # With no mistake, every resample is perfect too. The exact binomial limit says how little that shows.
-    if estimate.patients and np.isclose(value, 1):
-        low = TAIL ** (1 / estimate.patients)
-    if estimate.patients and np.isclose(value, 0):
-        high = 1 - TAIL ** (1 / estimate.patients)
-    return Interval(value, float(min(low, value)), float(max(high, value)))
+def _overall_calibration_error(cases: Cases) -> float:
+    """Of two classes, either one's: the likeliest class's would let their errors cancel."""
+    if cases.classes == 2:
+        return cases.calibration_error(1)
+    likeliest = metrics.Answers.of(cases.log_probabilities, cases.labels)
+    return metrics.calibration_error(likeliest.confidence, likeliest.is_right)
 
 
-@np.errstate(invalid="ignore", divide="ignore")
-def _measures(cases: Cases, weights: np.ndarray) -> dict[Key, _Share]:
-    by_class: dict[Key, _Share] = {
-        (name, label): found
-        for label in range(cases.classes)
-        for name, found in _of_one_class(cases, label, weights)
-    }
-    is_right = cases.predicted == cases.labels
-    wrong, right = cases.sums(is_right.astype(int), 2, np.ones(len(is_right))) @ weights
-    overall = {"accuracy": _Share(right / (wrong + right), len(weights))}
-    present = np.unique(cases.labels).tolist()
-    for name, name_of_mean in AVERAGED.items():
-        each = [by_class[name, label] for label in present]
-        mean = np.mean([found.values for found in each], 0)
-        overall[name_of_mean] = _Share(mean, min(found.patients for found in each))
-    likeliest = cases.log_probabilities.argmax(1)
-    confidence = np.exp(cases.log_probabilities.max(1))
-    overall["calibration_error"] = _calibration_error(
-        cases, confidence, likeliest == cases.labels, weights
-    )
-    return {**{(name, OVERALL): found for name, found in overall.items()}, **by_class}
+class _OneClass:
+    """One class against the rest."""
+
+    def __init__(self, cases: Cases, label: int) -> None:
+        self._cases, self._label = cases, label
+        self._scores = np.ascontiguousarray(cases.log_probabilities[:, label])
+        self._positive = cases.labels == label
+        self._positives = cases.by_unit(self._positive)  # [units]
+        self._negatives = cases.unit_sizes - self._positives  # [units]
+        self._next_positives = typical_size(self._positives)
+        self._next_negatives = typical_size(self._negatives)
+        self._next_either = max(
+            self._next_positives, self._next_negatives, typical_size(cases.unit_sizes)
+        )
+
+    def estimates(self) -> Iterator[tuple[str, Estimate]]:
+        cases, claimed = self._cases, self._cases.predicted == self._label
+        hits, false_alarms = (
+            cases.by_unit(claimed & side) for side in (self._positive, ~self._positive)
+        )
+        confusion = metrics.Confusion(
+            tp=hits, fp=false_alarms, fn=self._positives - hits, tn=self._negatives - false_alarms
+        )
+        next_sizes = {"sensitivity": self._next_positives, "specificity": self._next_negatives}
+        for name, ratio in metrics.RATIOS.items():
+            next_size = next_sizes.get(name, self._next_either) * (2 if name == "f1" else 1)
+            yield name, Estimate.of_ratio(*ratio(confusion), next_size)
+
+        yield "auroc", self._auroc()
+        yield "average_precision", self._average_precision()
+        squared_errors = cases.by_unit((cases.probability_of(self._label) - self._positive) ** 2)
+        yield "brier", Estimate.of_ratio(squared_errors, cases.unit_sizes, self._next_either)
+
+    def _auroc(self) -> Estimate:
+        """DeLong's components, summed for each unit as in Obuchowski (Biometrics 1997).
+
+        A positive's is the share of the negatives below it, and a negative's the share of the
+        positives above it. The mean of either is the AUROC.
+        """
+        cases, positive = self._cases, self._positive
+        own, others = self._scores[positive], self._scores[~positive]
+        if not (len(own) and len(others)):
+            return Estimate(math.nan, np.zeros(len(cases.unit_sizes)), 1.0, 0)
+        below = cases.by_unit(metrics.count_below(own, others) / len(others), positive)
+        above = cases.by_unit(1 - metrics.count_below(others, own) / len(own), ~positive)
+        of_positives = Estimate.of_ratio(below, self._positives, self._next_positives)
+        of_negatives = Estimate.of_ratio(above, self._negatives, self._next_negatives)
+        return Estimate(
+            value=of_positives.value,
+            influence=of_positives.influence + of_negatives.influence,
+            next_weight=max(of_positives.next_weight, of_negatives.next_weight),
+            units=min(of_positives.units, of_negatives.units),
+        )
+
+    def _average_precision(self) -> Estimate:
+        """The mean, over the positives, of the precision among the cases that score as high."""
+        cases, positive, scores = self._cases, self._positive, self._scores
+        own = scores[positive]
+        ascending = np.argsort(own)
+        hits = len(own) - np.searchsorted(own[ascending], own)
+        claims = len(scores) - np.searchsorted(np.sort(scores), own)
+        precision = hits / claims  # [positives]
+        mean = Estimate.of_ratio(
+            cases.by_unit(precision, positive), self._positives, self._next_either
+        )
+
+        # A case also counts in the precision of each positive that it reaches.
+        reached = np.searchsorted(own[ascending], scores, "right")  # [cases]
+        as_a_hit = np.append(0, np.cumsum((1 / claims)[ascending]))[reached]
+        as_a_claim = np.append(0, np.cumsum((precision / claims)[ascending]))[reached]
+        on_others = cases.by_unit(positive * as_a_hit - as_a_claim) / max(len(own), 1)
+        units = min(mean.units, int(np.count_nonzero(self._negatives)))
+        return replace(mean, influence=mean.influence + on_others, units=units)
 
 
-def _of_one_class(cases: Cases, label: int, weights: np.ndarray) -> Iterator[tuple[str, _Share]]:
-    """That class against the rest."""
-    positive, claimed = cases.labels == label, cases.predicted == label
-    # 0: true negatives, 1: false positives, 2: false negatives, 3: true positives
-    cells = cases.sums(2 * positive + claimed, 4, np.ones(len(positive))) @ weights
-    rejected, false_alarms, missed, found = cells
-    yield "sensitivity", _Share(found / (found + missed), cases.patients(positive))
-    yield "specificity", _Share(rejected / (rejected + false_alarms), cases.patients(~positive))
-    yield "ppv", _Share(found / (found + false_alarms), cases.patients(claimed))
-    yield "npv", _Share(rejected / (rejected + missed), cases.patients(~claimed))
-    yield "f1", _Share(2 * found / (2 * found + missed + false_alarms), cases.patients(positive))
-    yield from _of_ranking(cases, cases.log_probabilities[:, label], positive, weights)
-    probability = np.exp(cases.log_probabilities[:, label])
-    yield "calibration_error", _calibration_error(cases, probability, positive, weights)
-    squared_errors = cases.sums(0 * positive, 1, (probability - positive) ** 2) @ weights
-    yield "brier", _Share(squared_errors[0] / cells.sum(0))
+class _MeanOverClasses:
+    """Gathers one measure of each class in turn, so that no [classes, units] array is held."""
 
+    def __init__(self, units: int) -> None:
+        self._values: list[float] = []
+        self._influence, self._weights = np.zeros((2, units))
+        self._heaviest, self._fewest_units = 0.0, units
 
-def _of_ranking(
-    cases: Cases, scores: np.ndarray, positive: np.ndarray, weights: np.ndarray
-) -> Iterator[tuple[str, _Share]]:
-    """Both measures change only at a positive's score, so the cases are counted at those levels."""
-    levels = np.unique(-scores[positive])  # from the highest score down
-    first_level_reached = np.searchsorted(levels, -scores)
-    is_tied = np.isin(-scores, levels)
+    def add(self, estimate: Estimate, units_in_class: np.ndarray) -> None:
+        self._values.append(estimate.value)
+        # Each class spends a degree of freedom on its own value, which adds up over small classes.
+        self._influence += estimate.influence * math.sqrt(
+            estimate.units / max(estimate.units - 1, 1)
+        )
+        self._weights[units_in_class] += estimate.next_weight
+        self._heaviest = max(self._heaviest, estimate.next_weight)
+        self._fewest_units = min(self._fewest_units, estimate.units, len(units_in_class))
 
-    def at_each_level(mask: np.ndarray) -> np.ndarray:
-        """[levels + 1, resamples]. The last has those that are below every positive."""
-        return cases.sums(first_level_reached, len(levels) + 1, mask) @ weights
-
-    positives, negatives = at_each_level(positive), at_each_level(~positive)
-    hits, false_alarms = positives.cumsum(0), negatives.cumsum(0)
-    beaten = false_alarms[-1] - false_alarms + at_each_level(~positive & is_tied) / 2
-    precision = hits / np.maximum(hits + false_alarms, 1)
-    fewer = min(cases.patients(positive), cases.patients(~positive))
-    yield "auroc", _Share((positives * beaten).sum(0) / (hits[-1] * false_alarms[-1]), fewer)
-    yield "average_precision", _Share((positives * precision).sum(0) / hits[-1], fewer)
-
-
-def _calibration_error(
-    cases: Cases, probability: np.ndarray, happened: np.ndarray, weights: np.ndarray
-) -> _Share:
-    bins = np.minimum((probability * CONFIDENCE_BINS).astype(int), CONFIDENCE_BINS - 1)
-    gaps = cases.sums(bins, CONFIDENCE_BINS, probability - happened) @ weights
-    return _Share(np.abs(gaps).sum(0) / (np.bincount(cases.units) @ weights))
+    def estimate(self, classes_hurt: int) -> Estimate:
+        """classes_hurt: by one mistake. A sensitivity feels only the misses of its own class."""
+        classes = len(self._values)
+        next_weight = min(classes_hurt * self._weights.max() / classes, self._heaviest)
+        value = float(np.mean(self._values))
+        return Estimate(value, self._influence / classes, next_weight, self._fewest_units)

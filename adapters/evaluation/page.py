@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,9 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from adapters.evaluation.curves import Bins, Counts
-from adapters.evaluation.measures import Interval
+from adapters.evaluation.notes import NO_INTERVAL_FOR_CALIBRATION
 from adapters.report.figures import Captioned
 from adapters.report.page import rendered, saved
+from adapters.scores.intervals import Interval
 from featcache import FeatcacheError, internal
 
 if TYPE_CHECKING:
@@ -71,8 +73,38 @@ def check_folder(folder: Path, inputs: Sequence[Any]) -> None:
 def write_folder(
     folder: Path, evaluation: "Evaluation", pictures: "internal.Pictures | None"
 ) -> Path:
+    """The files appear together, so that an interruption leaves none of another model's among them."""
+    classes, labels = evaluation.model.classes, evaluation.cases.labels
+    shows_matrix = len(classes) <= MOST_CLASSES_IN_A_MATRIX
+    figures = [
+        Captioned(name, *CAPTIONS[name], figure) for name, figure in evaluation.figures().items()
+    ]
+    with internal.together():
+        for name, rows in _tables(evaluation).items():
+            internal.write_text(folder / name, internal.csv_text(rows))
+        text = rendered(
+            "evaluation.html.jinja",
+            evaluation=evaluation,
+            classes=classes,
+            sizes=np.bincount(labels, minlength=len(classes)).tolist(),
+            measures=list(dict.fromkeys(name for name, label in evaluation.metrics if label)),
+            confusion=evaluation.confusion().to_numpy().tolist() if shows_matrix else None,
+            pictures=[
+                saved(figure, folder / "figures" / "evaluation", classes) for figure in figures
+            ],
+            mistakes=list(_mistakes(evaluation, pictures)),
+            on_calibration=NO_INTERVAL_FOR_CALIBRATION,
+            name_of=name_of,
+            shown=shown,
+        )
+        internal.write_text(folder / PAGE, text)
+    return folder / PAGE
+
+
+def _tables(evaluation: "Evaluation") -> dict[str, list[tuple]]:
+    """The rows of each CSV file, with its header first."""
     cases, classes = evaluation.cases, evaluation.model.classes
-    confusion, present = evaluation.confusion().to_numpy(), np.unique(cases.labels)
+    pairs = Counter(zip(cases.labels.tolist(), cases.predicted.tolist(), strict=True))
     tables: dict[str, list[tuple]] = {
         "metrics.csv": [
             ("metric", "class", *Interval._fields),
@@ -80,35 +112,15 @@ def write_folder(
         ],
         "confusion.csv": [
             ("true", "predicted", "count"),
-            *((classes[a], classes[b], confusion[a, b]) for a, b in np.argwhere(confusion)),
+            *((classes[a], classes[b], count) for (a, b), count in sorted(pairs.items())),
         ],
     }
     for name, kind in (("curves.csv", Counts), ("reliability.csv", Bins)):
         tables[name] = [("class", *kind._fields)]
-        for label in present:
+        for label in np.unique(cases.labels):
             columns = (column.tolist() for column in kind.of(cases, label))
             tables[name] += [(classes[label], *row) for row in zip(*columns, strict=True)]
-    for name, rows in tables.items():
-        internal.write_text(folder / name, internal.csv_text(rows))
-
-    prefix = folder / "figures" / "evaluation"
-    figures = [
-        Captioned(name, *CAPTIONS[name], figure) for name, figure in evaluation.figures().items()
-    ]
-    text = rendered(
-        "evaluation.html.jinja",
-        evaluation=evaluation,
-        classes=classes,
-        measures=list(dict.fromkeys(name for name, label in evaluation.metrics if label)),
-        confusion=confusion.tolist(),
-        shows_matrix=len(classes) <= MOST_CLASSES_IN_A_MATRIX,
-        pictures=[saved(figure, prefix, classes) for figure in figures],
-        mistakes=list(_mistakes(evaluation, pictures)),
-        name_of=name_of,
-        shown=shown,
-    )
-    internal.write_text(folder / PAGE, text)
-    return folder / PAGE
+    return tables
 
 
 def name_of(measure: str) -> str:
@@ -119,6 +131,8 @@ def shown(found: Interval) -> str:
     """In percent."""
     if math.isnan(found.value):
         return "n/a"
+    if math.isnan(found.low):
+        return f"{100 * found.value:.1f}"
     return f"{100 * found.value:.1f} ({100 * found.low:.1f} to {100 * found.high:.1f})"
 
 

@@ -41,6 +41,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     """
 
     layers_: dict[str, slice]
+    __metadata_request__fit = {"groups": True}
 
     def __init__(
         self,
@@ -62,6 +63,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             X: [images, width].
             y: The labels. With `like`, they are its labels, or their `LabelEncoder` codes.
             groups: Each image's patient or scene, which the method holds out whole when it tunes.
+                By default, rows of X that are in `like` have the groups that they have there.
         """
         rows, y = validate_data(self, X, y, dtype=np.float32)
         check_classification_targets(y)
@@ -83,9 +85,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.adapter_ = choice.create(defaults)
         if need := self.adapter_.lacks(int(np.bincount(labels).min()), 0):
             raise ValueError(f"{choice.label} needs {need}.")
-        numbers = (
-            np.arange(len(rows)) if groups is None else np.unique(groups, return_inverse=True)[1]
-        )
+        groups = self._groups_in_cache(rows) if groups is None else groups
+        numbers = np.unique(groups, return_inverse=True)[1]
         support = self._features(rows), torch.from_numpy(labels), torch.from_numpy(numbers)
         with internal.exact_float32():
             fit_calibrated(self.adapter_, Task(*support, seed=self.random_state, **context))
@@ -117,6 +118,19 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             settings = dataset.settings(method, Episode(0, 0, NO_ROWS, NO_ROWS, NO_ROWS, NO_ROWS))
             context = {"prompts": dataset.prompts, "modality": dataset.info.modality}
             return context | {"head": dataset.head}, settings
+
+    def _groups_in_cache(self, rows: np.ndarray) -> np.ndarray:
+        """Each row's unit in `like`, found by its embedding. Any other row is a unit of its own.
+
+        `cross_val_score(groups=...)` hands the groups to the splitter alone, and not to `fit`.
+        """
+        if self.like is None:
+            return np.arange(len(rows))
+        with Cache(self.like) as cache:
+            stored = (row.astype(np.float32).tobytes() for row in cache.features(EMBEDDING))
+            unit_of = dict(zip(map(hash, stored), cache.images.units(), strict=True))
+        given = (hash(row.tobytes()) for row in rows[:, self.layers_[EMBEDDING]])
+        return np.array([unit_of.get(key, -1 - at) for at, key in enumerate(given)])
 
     def _class_names(self, cache: Cache) -> list[str]:
         """The cache's label for each of `classes_`. Its text would mislead under a wrong one."""

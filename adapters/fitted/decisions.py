@@ -9,6 +9,8 @@ import numpy as np
 from featcache import FeatcacheError
 from featcache.internal import name_some, records, same_but_for_case
 
+ROUNDING_OF_SHARES = 0.011  # three times 0.33 will do
+
 
 class Threshold(records.Record):
     """An image is given `label` if its log odds of it reach `log_odds`."""
@@ -18,40 +20,69 @@ class Threshold(records.Record):
     log_odds: float
 
 
+class HeldOut(NamedTuple):
+    """Training images, each as scored by a fit without its unit. `rows` are the cache's."""
+
+    rows: np.ndarray
+    labels: np.ndarray
+    units: np.ndarray
+    log_probabilities: np.ndarray  # [images, classes]
+
+
 class OwnScores(NamedTuple):
-    """For each held-out training image: its class, and its log odds of that class."""
+    """For each held-out training image: its class, its log odds of that class, and its unit."""
 
     labels: np.ndarray
     log_odds: np.ndarray
+    units: np.ndarray
 
     @classmethod
-    def of(cls, log_probabilities: np.ndarray, labels: np.ndarray) -> "OwnScores":
-        return cls(labels, log_odds(log_probabilities[np.arange(len(labels)), labels]))
+    def of(cls, held_out: HeldOut) -> "OwnScores":
+        _, labels, units, scores = held_out
+        return cls(labels, log_odds(scores[np.arange(len(labels)), labels]), units)
 
     def cuts(self, share: float, wanted: Sequence[int], classes: Sequence[str]) -> np.ndarray:
-        """For each class `wanted`, the log odds that so large a share of its new images reach.
-
-        A new image falls below the k-th lowest of n with probability k / (n + 1). Between whole
-        values of k the scores are interpolated, which is Weibull's quantile.
-        """
-        if not 0 < share < 1:
-            raise FeatcacheError(
-                f"A promised share lies between 0 and 1, such as 0.9, not {share:g}."
-            )
+        """For each class `wanted`, the log odds that so large a share of its new images reach."""
+        members = {classes[label]: self.labels == label for label in wanted}
+        counts = {name: len(np.unique(self.units[own])) for name, own in members.items()}
         needed = math.ceil(round(share / (1 - share), 9))
-        by_class = [self.log_odds[self.labels == label] for label in wanted]
-        counts = {classes[label]: len(own) for label, own in zip(wanted, by_class, strict=True)}
-        if short := [label for label, count in counts.items() if count < needed]:
-            having = ", ".join(f"{label!r} has {counts[label]}" for label in short[:8])
+        if short := [name for name, count in counts.items() if count < needed]:
+            having = ", ".join(f"{name!r} has {counts[name]}" for name in short[:8])
+            has_groups = len(np.unique(self.units)) < len(self.units)
+            what = "patients or other groups" if has_groups else "labels"
             raise FeatcacheError(
-                f"To promise {100 * share:g}%, a class needs {needed} labels that can be held out; "
+                f"To promise {100 * share:g}%, a class needs {needed} {what} that can be held out; "
                 f"{having}. Label more, or ask for less."
             )
-        return np.array([np.quantile(own, 1 - share, method="weibull") for own in by_class])
+        return np.array(
+            [_cut(self.log_odds[own], self.units[own], share) for own in members.values()]
+        )
+
+
+def _cut(scores: np.ndarray, units: np.ndarray, share: float) -> float:
+    """The score that so large a share of a new unit's images reach, on average.
+
+    Each of the n units weighs 1, which its images share. A new image falls below a score with a
+    probability of at most (1 + the weight below that score) / (n + 1): Lee, Barber and Willett,
+    https://arxiv.org/abs/2306.06342. Between two scores, the cut is interpolated.
+    """
+    _, unit_of_image, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    ascending = np.argsort(scores)
+    weights = 1 / sizes[unit_of_image[ascending]]
+    weight_below = np.cumsum(weights) - weights
+    chance_of_less = (1 + weight_below) / (len(sizes) + 1)
+    return float(np.interp(1 - share, chance_of_less, scores[ascending]))
+
+
+def require_share(**options: float | None) -> None:
+    """Refuse a sensitivity, a coverage or a prevalence that is out of range, or no number."""
+    for name, share in options.items():
+        if share is not None and not 0 < share < 1:
+            raise FeatcacheError(f"`{name}` must be between 0 and 1, such as 0.9, not {share:g}.")
 
 
 def log_odds(log_probabilities: np.ndarray) -> np.ndarray:
-    """They keep their digits near certainty, where probabilities round to 1."""
+    """log(p / (1 - p)). These keep their digits near certainty, where probabilities round to 1."""
     values = np.minimum(log_probabilities.astype(np.float64), -1e-300)
     return values - np.log(-np.expm1(values))
 
@@ -64,22 +95,25 @@ def class_number(label: str, classes: Sequence[str], option: str) -> int:
     return classes.index(known)
 
 
-def with_prevalence(
-    log_probabilities: np.ndarray, prevalence: Mapping[str, float], classes: Sequence[str]
-) -> np.ndarray:
-    """Bayes' rule, from equally common classes. Those that are not named share what is left."""
-    shares = np.full(len(classes), np.nan)
+def class_shares(prevalence: Mapping[str, float], classes: Sequence[str]) -> np.ndarray:
+    """[classes]: how common each is. Those that are not named share what is left."""
+    shares = np.zeros(len(classes))
     for label, share in prevalence.items():
+        require_share(prevalence=share)
         shares[class_number(label, classes, "prevalence")] = share
-    unnamed, total = np.isnan(shares), np.nansum(shares)
+    unnamed, total = shares == 0, shares.sum()
     shares[unnamed] = (1 - total) / max(unnamed.sum(), 1)
-    if not (shares > 0).all() or abs(shares.sum() - 1) > 0.011:
+    if not (shares > 0).all() or abs(shares.sum() - 1) > ROUNDING_OF_SHARES:
         raise FeatcacheError(
             f"`prevalence` sums to {total:g}. Each class needs a share above 0, and together they make 1."
         )
-    from scipy.special import log_softmax
+    return shares
 
-    return log_softmax(log_probabilities + np.log(shares), axis=1)
+
+def with_shares(log_probabilities: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Bayes' rule, from equally common classes to those `shares`. Both are [..., classes]."""
+    weighted = log_probabilities + np.log(shares)
+    return weighted - np.logaddexp.reduce(weighted, axis=-1, keepdims=True)
 
 
 def decide(

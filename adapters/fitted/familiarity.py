@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from adapters.episodes.features import Features
-from adapters.episodes.task import balanced_weights, rank_in_class
+from adapters.episodes.task import balanced_weights, class_sums, rank_in_class
 from featcache import FeatcacheError
 
 FEWEST_IMAGES = 4
@@ -30,6 +30,8 @@ LEAST_SPREAD = 0.05  # of the log distances, or near-copies would make every new
 HELD_OUT_PAST_LIMIT = 0.03
 # and one that this share of new images would pass, were their log distances normal.
 NORMAL_PAST_LIMIT = 0.015
+# However rare one class is, the others still show the spread. Fewer would let other modalities pass.
+FEWEST_EFFECTIVE_UNITS = 12
 
 
 class Subspace(NamedTuple):
@@ -87,7 +89,8 @@ class Familiarity:
         sample = _even_sample(labels)
         images = support.take(sample, views=0)
         labels, groups = labels[sample], groups.to(support.device)[sample]
-        folds, independent = _folds(labels, groups)
+        units = _units(groups)
+        folds = _folds(labels, units)
         axes_that_fit = max(MOST_STORED_NUMBERS // sum(support.taps.values()) - 2, 0)
         most_axes = min(MOST_AXES, axes_that_fit, len(images) // IMAGES_PER_AXIS)
 
@@ -100,7 +103,7 @@ class Familiarity:
                 out = folds == fold
                 distances[out] = Subspace.of(rows[~out], axis_count).log_distances(rows[out])
             held_out.append(distances)
-        return cls(subspaces, _limits(torch.stack(held_out, 1), labels, independent))
+        return cls(subspaces, _limits(torch.stack(held_out, 1), labels, units))
 
     @property
     def layers(self) -> list[str]:
@@ -147,18 +150,20 @@ def _even_sample(labels: Tensor) -> Tensor:
     return ranks.argsort(stable=True)[:MOST_IMAGES].sort().values
 
 
-def _folds(labels: Tensor, groups: Tensor) -> tuple[Tensor, int]:
-    """Each image's fold, and how many independent groups there are."""
+def _units(groups: Tensor) -> Tensor:
+    """[images]: each one's group, numbered from 0. A few cannot show how groups differ; images do."""
     distinct, numbers = groups.unique(return_inverse=True)
-    if len(distinct) < FOLDS:  # too few to show how groups differ, so images must stand in
-        numbers = torch.arange(len(groups), device=groups.device)
-    # Dealing the groups class by class spreads each class over the folds.
-    in_class_order = dict.fromkeys(numbers[labels.argsort(stable=True)].tolist())
-    turns = numbers.new_tensor(list(in_class_order)).argsort()  # [groups]
-    return turns[numbers] % FOLDS, len(turns)
+    return numbers if len(distinct) >= FOLDS else torch.arange(len(groups), device=groups.device)
 
 
-def _limits(held_out: Tensor, labels: Tensor, independent: int) -> Tensor:
+def _folds(labels: Tensor, units: Tensor) -> Tensor:
+    """[images]: each one's fold. Dealing the units class by class spreads each class over them."""
+    in_class_order = dict.fromkeys(units[labels.argsort(stable=True)].tolist())
+    turns = units.new_tensor(list(in_class_order)).argsort()  # [units]
+    return turns[units] % FOLDS
+
+
+def _limits(held_out: Tensor, labels: Tensor, units: Tensor) -> Tensor:
     """[layers], from held-out log distances [images, layers]: as many spreads above every mean."""
     from scipy.special import stdtrit
 
@@ -167,6 +172,12 @@ def _limits(held_out: Tensor, labels: Tensor, independent: int) -> Tensor:
     spread = (shares @ (held_out - mean).square()).sqrt().clamp(min=LEAST_SPREAD)
     worst, order = ((held_out - mean) / spread).amax(1).sort(descending=True)  # [images]
     observed = worst[(shares[order].cumsum(0) <= HELD_OUT_PAST_LIMIT).sum()]
+
+    # A rare class's few images weigh as much as all of another's, so the mean and the spread are
+    # only as sure as those of this many equal units (Kish's effective sample size).
+    unit_shares = class_sums(shares, units, int(units.max()) + 1)
+    effective = max(1 / float(unit_shares.square().sum()), FEWEST_EFFECTIVE_UNITS)
+    independent = min(effective, len(unit_shares))
     # Student's prediction limit, which widens as the support shrinks. Layers largely agree, so
     # they count as fewer chances to pass it than their number.
     at_one_layer = NORMAL_PAST_LIMIT / math.sqrt(held_out.shape[1])

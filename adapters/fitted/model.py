@@ -3,9 +3,10 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
@@ -14,14 +15,21 @@ import torch
 import featcache
 from adapters.episodes.draws import NO_ROWS
 from adapters.episodes.features import CacheReader, Features
-from adapters.fitted.decisions import OwnScores, decide, log_odds, with_prevalence
+from adapters.fitted.decisions import (
+    OwnScores,
+    class_shares,
+    decide,
+    log_odds,
+    require_share,
+    with_shares,
+)
 from adapters.fitted.familiarity import Familiarity
+from adapters.fitted.fit_report import FitReport
 from adapters.fitted.model_file import Description, Saved, write_model
 from adapters.fitted.predictions import Predictions
 from adapters.methods.base import Adapter
+from adapters.methods.missing_classes import AmongLabelled
 from adapters.scores.logits import checked_scorer
-from adapters.scores.metrics import Metrics
-from adapters.scores.needs import Suspect
 from featcache import Cache, FeatcacheError, internal
 from featcache.internal import AnyPath, Skipped, limits, records
 
@@ -34,27 +42,15 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class HeldOut(NamedTuple):
-    rows: np.ndarray
-    labels: np.ndarray
-    log_probabilities: np.ndarray
-
-
 @dataclass(repr=False, eq=False)
 class Model:
-    """A fitted method, from `fit` or `load`. The attributes after `method` are known only after `fit`.
+    """A fitted method, its calibration and its decision rule. It comes from `fit` or `load`.
 
     Attributes:
         adapter: The method, with what it has learnt.
-        method: Its name.
-        label_counts: The training labels of each class.
-        recalls: Each class's recall on images that were held out; None where none could be.
-        leave_one_out: The measures on those images. None unless every class has some.
-        left_out: How many images were held out.
-        held_out_scores: Their log probabilities [images, classes], and their rows in the cache.
-        suspects: The training labels that look wrong, the likeliest first.
-        test_score: The measures on the cache's test split, if it has one; `test_images` is its size.
-        labels_unused: How many labelled images outside that split were not fitted on.
+        description: Its classes, its encoders and any threshold.
+        report: What `fit` found out about it. None in a file from before featcache 0.3.
+        method: The method's name.
     """
 
     adapter: Adapter
@@ -62,18 +58,11 @@ class Model:
     familiarity: Familiarity | None
     own_scores: OwnScores | None
     trace: "internal.Trace | None"
+    seen_unlabelled: np.ndarray | None
+    report: FitReport | None
     device: torch.device
     method: str
     file: Path | None = None
-    label_counts: dict[str, int] = field(default_factory=dict)
-    recalls: dict[str, float | None] = field(default_factory=dict)
-    leave_one_out: Metrics | None = None
-    left_out: int = 0
-    held_out_scores: HeldOut | None = None
-    suspects: list[Suspect] = field(default_factory=list)
-    test_score: Metrics | None = None
-    test_images: int = 0
-    labels_unused: int = 0
     _encoder: tuple[object, "internal.ImageEncoder"] | None = None
 
     @property
@@ -83,6 +72,18 @@ class Model:
     @property
     def labels_used(self) -> int:
         return self.description.labels_used
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether the probabilities were fitted to held-out images."""
+        return self.adapter.temperature_ is not None
+
+    @property
+    def never_predicted(self) -> list[str]:
+        """The classes that had no training label."""
+        if not isinstance(self.adapter, AmongLabelled) or self.adapter.zero_shot_.numel():
+            return []
+        return list(compress(self.classes, (~self.adapter.labelled_).tolist()))
 
     def predict(
         self,
@@ -98,6 +99,8 @@ class Model:
     ) -> Predictions:
         """Label images. The encoder is loaded when first needed, and then kept.
 
+        The predictions for a cache are in the order of its `table()`.
+
         Args:
             images: A cache; or one or a list of: a folder, a table of paths, an image file, a PIL
                 image, an array [height, width] or [height, width, bands].
@@ -109,6 +112,12 @@ class Model:
             model: Where the encoder is, if not where the model says. A list, if it has several.
             device, precision: For the encoder, as in `extract`.
         """
+        require_share(coverage=coverage)
+        if self.report is None and (coverage or self.description.threshold):
+            log.warning(
+                f"{self._name} is from featcache 0.2, which took each image for another patient. If "
+                "patients had several, its threshold and its sets find too few: fit it again."
+            )
         # First on no images, so that a request that cannot be met is refused before any encoding.
         nothing = self._predictions([], [], [], np.empty((0, len(self.classes))), None)
         self._decided(nothing, coverage, prevalence)
@@ -149,22 +158,31 @@ class Model:
         features = Features(CacheReader(cache, NO_ROWS), rows, cache.taps, self.device, views)
         return self._score(block for _, block in features.blocks())
 
+    def decide(
+        self, scores: np.ndarray, prevalence: Mapping[str, float] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """From `score_rows`' log probabilities to those at a `prevalence`, and each image's class.
+
+        The threshold makes a promise about its class, whatever the prevalence, so it stays.
+        """
+        adjusted = with_shares(scores, self._shares(prevalence)) if prevalence else scores
+        return adjusted, decide(
+            scores, adjusted.argmax(1), self.description.threshold, self.classes
+        )
+
     def save(self, output: AnyPath) -> None:
         """Write one HDF5 file that `load` and `predict` read. It replaces only an earlier model."""
         internal.check_outputs({"model": output}, [])
-        write_model(
-            Path(output),
-            Saved(self.adapter, self.description, self.familiarity, self.own_scores, self.trace),
-        )
+        write_model(Path(output), Saved(*(getattr(self, part) for part in Saved._fields)))
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each class: its wording and, after `fit`, its labels and its held-out recall."""
+        """A row for each class: its wording, its training labels and its held-out recall."""
         import pandas as pd
 
         frame = pd.DataFrame(name.model_dump() for name in self.description.classes)
-        if self.label_counts:
-            frame["labels"] = frame["label"].map(self.label_counts)
-            frame["recall"] = frame["label"].map(self.recalls).astype(float)
+        if self.report:
+            frame["labels"] = frame["label"].map(self.report.label_counts)
+            frame["recall"] = frame["label"].map(self.report.recalls).astype(float)
         return frame
 
     def __repr__(self) -> str:
@@ -197,9 +215,9 @@ class Model:
     def _predict_cache(self, cache: Cache, copies: list[str]) -> Predictions:
         paths = list(cache.images.path)
         scores, unfamiliar = self.score_rows(cache, np.arange(len(paths)), copies)
-        order = sorted(range(len(paths)), key=lambda row: internal.natural_order(paths[row]))
-        inputs = sorted([*paths, *dict(cache.skipped)], key=internal.natural_order)
-        return self._predictions(inputs, cache.skipped, order, scores, unfamiliar)
+        inputs = [*paths, *dict(cache.skipped)]
+        found = self._predictions(inputs, cache.skipped, range(len(paths)), scores, unfamiliar)
+        return replace(found, of_a_cache=True)
 
     def _predict_images(
         self, queries: "internal.QueryImages", encoder: "internal.ImageEncoder"
@@ -233,7 +251,7 @@ class Model:
         scores, flags = [torch.empty(0, classes)], [torch.empty(0, dtype=torch.bool)]
         score = checked_scorer([self.adapter], classes, type(self.adapter).__name__)
         for features in blocks:
-            # The judge comes first, since the block keeps the layers that it reads.
+            # Check familiarity first, so that scoring reuses the layers it has read.
             if judge and set(judge.layers) <= set(features.taps):
                 flags.append(judge.unfamiliar(features).cpu())
             else:
@@ -241,18 +259,21 @@ class Model:
             scores.append(self.adapter.log_probabilities(score(features)[0]).cpu())
         return torch.cat(scores).numpy(), torch.cat(flags).numpy() if judge else None
 
+    def _shares(self, prevalence: Mapping[str, float]) -> np.ndarray:
+        """[classes]. One that is never predicted takes no share, and keeps its probability of 0."""
+        if not self.calibrated:
+            raise FeatcacheError(f"{self._name} is uncalibrated, so `prevalence` would mislead.")
+        is_predicted = ~np.isin(self.classes, self.never_predicted)
+        shares = np.ones(len(self.classes))
+        shares[is_predicted] = class_shares(prevalence, list(compress(self.classes, is_predicted)))
+        return shares
+
     def _decided(
         self, found: Predictions, coverage: float | None, prevalence: Mapping[str, float] | None
     ) -> Predictions:
-        """The threshold and the sets make promises about each class, whatever its prevalence."""
-        scores = adjusted = found.log_probabilities
-        if prevalence:
-            if not found.calibrated:
-                raise FeatcacheError(
-                    f"{self._name} is uncalibrated, so `prevalence` would mislead."
-                )
-            adjusted = with_prevalence(scores, prevalence, self.classes)
-        chosen = decide(scores, adjusted.argmax(1), self.description.threshold, self.classes)
+        """The predictions with their labels and, for a `coverage`, their sets."""
+        scores = found.log_probabilities
+        adjusted, chosen = self.decide(scores, prevalence)
         sets = None
         if coverage is not None:
             if self.own_scores is None:
@@ -279,7 +300,7 @@ class Model:
             log_probabilities=scores[rows],
             chosen=scores[rows].argmax(1),
             unfamiliar=None if unfamiliar is None else unfamiliar[rows],
-            calibrated=self.adapter.temperature_ is not None,
+            calibrated=self.calibrated,
             skipped=skipped,
             inputs=inputs,
         )

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from adapters.fitted.decisions import OwnScores, Threshold
 from adapters.fitted.familiarity import Familiarity
+from adapters.fitted.fit_report import FitReport
 from adapters.methods.base import Adapter
 from adapters.methods.listing import BUILT_IN
+from adapters.methods.missing_classes import AmongLabelled
 from adapters.methods.registry import (
     MethodArgument,
     built_in,
@@ -20,7 +22,6 @@ from adapters.methods.registry import (
     configured,
     name_of,
 )
-from adapters.unlabelled.by_text import RestByText
 from featcache import FeatcacheError, internal
 from featcache.internal import first_fault, records
 
@@ -32,14 +33,18 @@ class TensorEntry(records.Record):
     key: str | None
     shape: list[int]
     boolean: bool = False
-    owner: Literal["method", "familiarity", "text", "held out", "trace"] = "method"
+    owner: Literal["method", "familiarity", "text", "held out", "trace", "seen"] = "method"
 
 
 class Description(records.Record):
-    """What a model was fitted on, and what new images must go through."""
+    """What a model was fitted on, and what new images must go through.
+
+    `target` is the column that it predicts, unless that was the cache's own labels.
+    """
 
     dataset: str
     classes: list[records.ClassName]
+    target: str | None = None
     encoder: records.EncoderInfo
     more_encoders: list[records.EncoderInfo] = []
     views: records.ViewInfo
@@ -58,21 +63,35 @@ class ModelHeader(records.Record):
     values: dict[str, JsonValue]
     tensors: list[TensorEntry]
     description: Description
+    report: FitReport | None = None
 
 
 class Saved(NamedTuple):
+    """All that a model's file holds. A file of an older format lacks some of the later parts.
+
+    `trace` is of the images whose labels it learnt from. `seen_unlabelled` are the `hash_numbers`
+    of those that it was shown without their labels.
+    """
+
     adapter: Adapter
     description: Description
     familiarity: Familiarity | None = None
     own_scores: OwnScores | None = None
     trace: internal.Trace | None = None
+    seen_unlabelled: np.ndarray | None = None
+    report: FitReport | None = None
+
+
+def hash_numbers(sha256: np.ndarray) -> np.ndarray:
+    """The first 60 bits of each hash, as a number."""
+    return np.array([int(text[:15], 16) for text in sha256], np.int64)
 
 
 def write_model(path: Path, saved: Saved) -> None:
-    adapter, description, familiarity, own_scores, trace = saved
+    adapter, description, familiarity, own_scores, trace, seen_unlabelled, report = saved
     values: dict[str, Any] = {}
     tensors: list[tuple[Any, str, str | None, Tensor]] = []
-    if isinstance(adapter, RestByText):
+    if isinstance(adapter, AmongLabelled):
         tensors += [("text", n, None, v) for n, v in adapter.state.items() if torch.is_tensor(v)]
         adapter = adapter.method
     for name, value in adapter.state.items():
@@ -87,6 +106,8 @@ def write_model(path: Path, saved: Saved) -> None:
     for owner, arrays in (("held out", own_scores), ("trace", trace)):
         named = arrays._asdict() if arrays else {}
         tensors += [(owner, name, None, torch.tensor(array)) for name, array in named.items()]
+    if seen_unlabelled is not None:
+        tensors.append(("seen", "unlabelled", None, torch.tensor(seen_unlabelled)))
     entries = [
         TensorEntry(
             owner=owner, name=name, key=key, shape=list(t.shape), boolean=t.dtype == torch.bool
@@ -102,6 +123,7 @@ def write_model(path: Path, saved: Saved) -> None:
             values=values,
             tensors=entries,
             description=description,
+            report=report,
         )
     except ValidationError as error:
         raise FeatcacheError(
@@ -137,12 +159,19 @@ def read_model(path: Path, device: torch.device, method: MethodArgument | None =
     adapter = configured(kind, header.options)
     adapter.restore(states["method"], header.state_version)
     if states["text"]:
-        adapter = RestByText(method=adapter)
-        adapter.restore(states["text"], version=1)
+        if set(states["text"]) != {"labelled_", "zero_shot_"}:
+            raise FeatcacheError(f"{path} is damaged: its list of labelled classes is incomplete.")
+        adapter = AmongLabelled(method=adapter, **states["text"])
     familiarity = Familiarity.restore(states["familiarity"]) if states["familiarity"] else None
+    if "labels" in states["held out"]:  # format 2 took each image for a unit
+        states["held out"].setdefault("units", torch.arange(len(states["held out"]["labels"])))
     own_scores = _arrays(OwnScores, states["held out"], path)
     trace = _arrays(internal.Trace, states["trace"], path)
-    return Saved(adapter, header.description, familiarity, own_scores, trace)
+    seen = states["seen"]["unlabelled"].cpu().numpy() if "unlabelled" in states["seen"] else None
+    # An uncalibrated one may have had stand-ins, which its trace lists among the labelled images.
+    if trace and seen is None and adapter.needs.pool and adapter.temperature_ is not None:
+        trace, seen = _parted_from_its_pool(trace, header.description.labels_used)
+    return Saved(adapter, header.description, familiarity, own_scores, trace, seen, header.report)
 
 
 def _arrays(kind: Any, state: dict[str, Tensor], path: Path) -> Any:
@@ -151,6 +180,15 @@ def _arrays(kind: Any, state: dict[str, Tensor], path: Path) -> Any:
     if state and not required <= set(state) <= set(kind._fields):
         raise FeatcacheError(f"{path} is damaged: its {kind.__name__} is incomplete.")
     return kind(**{name: values.cpu().numpy() for name, values in state.items()}) if state else None
+
+
+def _parted_from_its_pool(trace: internal.Trace, labels: int) -> tuple[internal.Trace, np.ndarray]:
+    """The trace of a format 2 model lists so many labelled images, and then its pool."""
+    pool = np.array([row.tobytes().decode() for row in trace.sha256[labels:]])
+    by_image = {
+        part: getattr(trace, part)[:labels] for part in ("sha256", "fingerprint", "patient")
+    }
+    return trace._replace(**by_image), hash_numbers(pool)
 
 
 def _as_rows(tensor: Tensor) -> np.ndarray:

@@ -11,8 +11,8 @@ import featcache
 from adapters.fitted.model import Model
 from adapters.fitted.model_file import read_model
 from adapters.fitted.predictions import Predictions
+from adapters.methods.missing_classes import AmongLabelled
 from adapters.methods.registry import MethodArgument, name_of
-from adapters.unlabelled.by_text import RestByText
 from featcache import internal
 from featcache.internal import AnyPath, limits
 
@@ -33,7 +33,7 @@ def load(
     # The method's float64 was spent in fitting, but its saved tensors may still be of that type.
     on = featcache.pick_device(None if device == "mps" else device, float64=True)
     saved = read_model(Path(path), on, method)
-    inner = saved.adapter.method if isinstance(saved.adapter, RestByText) else saved.adapter
+    inner = saved.adapter.method if isinstance(saved.adapter, AmongLabelled) else saved.adapter
     return Model(*saved, on, name_of(type(inner)), Path(path))
 
 

@@ -30,8 +30,9 @@ class Predictions:
             little. None if the model cannot tell.
         calibrated: Whether the probabilities were fitted to held-out images.
         skipped: The path of each input that has no prediction, and the reason.
-        inputs: Every input's path, in order.
+        inputs: Every input's path, in order. For a cache, that is the order of its `table()`.
         sets: [paths, classes], true for the classes in each image's set. None without `coverage`.
+        of_a_cache: Its rows lie in order of hash, so `save` sorts them by path for the reader.
     """
 
     paths: list[str]
@@ -43,6 +44,7 @@ class Predictions:
     skipped: list[Skipped]
     inputs: list[str]
     sets: np.ndarray | None = None
+    of_a_cache: bool = False
 
     @cached_property
     def probabilities(self) -> np.ndarray:
@@ -58,16 +60,17 @@ class Predictions:
         """The columns of predictions.csv."""
         import pandas as pd
 
-        frame = pd.DataFrame(self._rows(), columns=self._columns())
+        frame = pd.DataFrame(self._rows(self.inputs), columns=self._columns())
         numbers = dict.fromkeys(frame.columns[2 : 3 + len(self.classes)], float)
         return frame.astype(numbers | {"calibrated": "boolean", "unfamiliar": "boolean"})
 
     def save(self, output: str | os.PathLike[str]) -> None:
         """Write predictions.csv. It replaces only an earlier table of predictions."""
         internal.check_outputs({"predictions": output}, [])
+        paths = sorted(self.inputs, key=internal.natural_order) if self.of_a_cache else self.inputs
         with internal.atomic_file(Path(output)) as file:
             file.write(internal.csv_text([self._columns()]).encode(errors="backslashreplace"))
-            for *cells, unfamiliar, error in self._rows():
+            for *cells, unfamiliar, error in self._rows(paths):
                 row = [*cells, {True: "true", False: "false"}.get(unfamiliar), error]
                 file.write(internal.csv_text([row]).encode(errors="backslashreplace"))
 
@@ -90,15 +93,16 @@ class Predictions:
         sets = [] if self.sets is None else ["set"]
         return ["path", "label", "confidence", *names, "calibrated", *sets, "unfamiliar", "error"]
 
-    def _rows(self) -> Iterator[list[Any]]:
-        reasons, labels, at = dict(self.skipped), self.labels, 0
-        for path in self.inputs:
+    def _rows(self, paths: list[str]) -> Iterator[list[Any]]:
+        reasons, labels = dict(self.skipped), self.labels
+        position = {path: at for at, path in enumerate(self.paths)}
+        for path in paths:
             if path in reasons:
                 yield [path, *[None] * (len(self._columns()) - 2), reasons[path]]
                 continue
+            at = position[path]
             shares = self.probabilities[at].astype(float).round(6).tolist()
             unfamiliar = None if self.unfamiliar is None else bool(self.unfamiliar[at])
             sets = [] if self.sets is None else ["|".join(compress(self.classes, self.sets[at]))]
             confidence = shares[self.chosen[at]]
             yield [path, labels[at], confidence, *shares, self.calibrated, *sets, unfamiliar, None]
-            at += 1

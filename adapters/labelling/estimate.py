@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import binomtest
 
-from adapters.fitted.model import HeldOut
+from adapters.fitted.decisions import HeldOut
+from adapters.scores.intervals import Estimate, typical_size
 
 FEWEST_IMAGES = 10
 
@@ -31,7 +31,7 @@ def accuracy_on(
         return None
     is_right = scores.log_probabilities.argmax(1) == scores.labels
     # The only label of its class cannot be held out. Without it the model would miss, so it is wrong.
-    value = float(np.isin(sample, scores.rows[is_right]).mean())
-    independent = len(np.unique(units))
-    low, high = binomtest(round(value * independent), independent).proportion_ci(method="wilson")
-    return Accuracy(value, min(float(low), value), max(float(high), value), len(sample))
+    hits = np.isin(sample, scores.rows[is_right])
+    _, unit, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    found = Estimate.of_ratio(np.bincount(unit, hits), sizes, typical_size(sizes)).interval()
+    return None if np.isnan(found.low) else Accuracy(*found, len(sample))

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 import featcache
-from adapters.episodes.dataset import Dataset
-from adapters.fitted.fitting import fit_dataset, usual_method
+from adapters.fitted.decisions import HeldOut
+from adapters.fitted.fit_report import report_of
+from adapters.fitted.fitting import DEFAULT_METHOD, familiarity_of, fit_episode, training_episode
 from adapters.fitted.model import Model
 from adapters.labelling.estimate import Accuracy, accuracy_on
 from adapters.labelling.ledger import Ledger
+from adapters.methods.registry import choose_one
 from adapters.unlabelled.suggestions import Adviser
 from featcache import Cache, FeatcacheError, internal
 from featcache.internal import AnyPath, limits
@@ -37,6 +39,14 @@ class Item(NamedTuple):
     label: str
 
 
+class _Fit(NamedTuple):
+    """A model, and the labels that it was fitted on."""
+
+    labels: bytes
+    model: Model
+    held_out: HeldOut | None
+
+
 class Labeller:
     """The labelling loop behind `featcache label` (docs/labelling.md). Threads may share one.
 
@@ -56,11 +66,11 @@ class Labeller:
         root: AnyPath | None = None,
         columns: featcache.Columns = featcache.Columns(),
     ) -> None:
-        self.cache, self._root = Cache(cache), root
+        self.cache, self._root, self._target = Cache(cache), root, None
         self._ledger = Ledger(self.cache, list(map(Path, limits.listed(labels))), columns)
         self._lock, self._fitting = threading.RLock(), threading.Lock()
         self._pictures: internal.Pictures | None = None
-        self._fitted: tuple[object, Dataset, Model] | None = None
+        self._fitted: _Fit | None = None
         dataset = self._ledger.dataset()
         self._units = dataset.images.units()
         self._adviser = Adviser(dataset)
@@ -100,19 +110,21 @@ class Labeller:
 
     def suspects(self, n: int = GRID) -> list[Item]:
         """Labels that look wrong, and have not been checked since. The guess is the likelier class."""
-        dataset, model = self._fit()
-        row_of = dict(zip(dataset.images.path, range(len(dataset.images)), strict=True))
-        found = (Item(row_of[s.path], s.path, s.looks_like, s.label) for s in model.suspects)
+        if self._classes_labelled() < 2 or (report := self.model().report) is None:
+            return []
+        row_of = {path: row for row, path in enumerate(self.cache.images.path)}
+        found = (Item(row_of[s.path], s.path, s.looks_like, s.label) for s in report.suspects)
         return [item for item in found if item.row not in self._ledger.checked][:n]
 
     def unfamiliar(self, n: int = GRID) -> list[Item]:
         """Unlabelled images that are unlike the labelled ones: perhaps a class that is missing."""
-        dataset, model = self._fit()
         with self._lock:
+            dataset = self._ledger.dataset()
             rows = np.sort(self._open_rows()[:MOST_CHECKED_FOR_UNFAMILIAR])
-        if model.familiarity is None or not len(rows):
+        familiarity = familiarity_of(dataset, dataset.images.eligible_rows(), all_encoders=True)
+        if familiarity is None or not len(rows):
             return []
-        flagged = rows[model.familiarity.unfamiliar(dataset.features(rows)).numpy()][:n]
+        flagged = rows[familiarity.unfamiliar(dataset.features(rows)).numpy()][:n]
         with self._lock:
             return self._offer(len(flagged), first=flagged)
 
@@ -145,21 +157,23 @@ class Labeller:
             is_open = (labels[rows] < 0) & ~self._ledger.set_aside[rows]
             sample = rows[: int(is_open.argmax())] if is_open.any() else rows
             sample = sample[labels[sample] >= 0]
-            if len(np.unique(labels[labels >= 0])) < 2:
-                return None
-        return accuracy_on(sample, self._units[sample], lambda: self.model().held_out_scores)
+        if self._classes_labelled() < 2:
+            return None
+        return accuracy_on(sample, self._units[sample], lambda: self._fit().held_out)
 
     def model(self) -> Model:
         """What `fit` gives with the labels so far."""
-        return self._fit()[1]
+        return self._fit().model
 
     def save(self) -> tuple[Path, Path]:
         """Write the model, and its predictions for the whole cache, beside the labels."""
         paths = self.file.with_suffix(".model.h5"), self.file.with_suffix(".predictions.csv")
         internal.check_outputs({"model": paths[0], "predictions": paths[1]}, [self.cache])
         model = self.model()
-        model.save(paths[0])
-        model.predict(self.cache).save(paths[1])
+        predictions = model.predict(self.cache)
+        with internal.together():
+            model.save(paths[0])
+            predictions.save(paths[1])
         return paths
 
     def picture(self, row: int, longest_side: int = 512) -> "Image":
@@ -186,6 +200,9 @@ class Labeller:
         self._ledger.refresh()
         return self._ledger.labels
 
+    def _classes_labelled(self) -> int:
+        return sum(count > 0 for count in self.counts().values())
+
     def _open_rows(self) -> np.ndarray:
         rows = self._adviser.sketch.rows
         return rows[(self._current_labels()[rows] < 0) & ~self._ledger.set_aside[rows]]
@@ -196,12 +213,15 @@ class Labeller:
         pairs: Iterable[tuple[int, int]] = zip(*(each.tolist() for each in found), strict=True)
         return [Item(row, self.cache.images.path[row], names[guess], "") for row, guess in pairs]
 
-    def _fit(self) -> tuple[Dataset, Model]:
-        """It takes seconds, so it holds up only another fit, and is kept until a label changes."""
+    def _fit(self) -> _Fit:
+        """Fit on the labels so far, unless that is done. It holds up only another fit."""
         with self._fitting:
             with self._lock:
-                version = self._current_labels().tobytes()
-            if self._fitted is None or self._fitted[0] != version:
-                dataset = self._ledger.dataset()
-                self._fitted = version, dataset, fit_dataset(dataset, usual_method(dataset, {}))
-            return self._fitted[1:]
+                labels = self._current_labels().tobytes()
+            if self._fitted is None or self._fitted.labels != labels:
+                dataset, choice = self._ledger.dataset(), choose_one(DEFAULT_METHOD, {})
+                episode = training_episode(dataset, choice)
+                model, held_out = fit_episode(dataset, choice, episode, target=self._target)
+                model.report = report_of(model, dataset, episode, held_out)
+                self._fitted = _Fit(labels, model, held_out)
+            return self._fitted

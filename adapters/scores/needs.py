@@ -30,7 +30,7 @@ def unmet_need(adapter: Adapter, dataset: Dataset, episode: Episode, position: i
         return "text, which a cache holds for its first encoder alone"
     if needs.layers and len(encoder.taps) == 1 and encoder.library != "arrays":
         return "the layers, which this export leaves out"
-    fewest_shots = min(np.unique(episode.fitted_labels, return_counts=True)[1].tolist(), default=0)
+    fewest_shots = min(np.unique(episode.labels, return_counts=True)[1].tolist(), default=0)
     return adapter.lacks(fewest_shots, dataset.support_views(episode.support))
 
 
@@ -39,5 +39,4 @@ def suspects_of(adapter: Adapter, dataset: Dataset, episode: Episode) -> list[Su
     return [
         Suspect(paths[at], labels[episode.labels[at]], labels[likelier], probability)
         for at, likelier, probability in adapter.suspects()
-        if at < len(paths)  # the rest are stand-ins
     ]

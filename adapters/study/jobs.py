@@ -14,9 +14,10 @@ from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Episode
 from adapters.episodes.task import Task
 from adapters.methods.base import Adapter, fits_singly
+from adapters.methods.missing_classes import fit_any_counts
 from adapters.methods.registry import Choice
 from adapters.methods.threads import is_small
-from adapters.unlabelled.by_text import fit_any_counts
+from adapters.unlabelled import simulation
 from featcache.internal import side_by_side
 
 
@@ -30,6 +31,11 @@ class Job:
         """The method's name in the results."""
         pick = self.episode.pick
         return f"{self.choice.label}, {pick} labelling" if pick else self.choice.label
+
+    def code(self) -> str:
+        """Changes when the scores of such a job may have."""
+        of_method = self.choice.code()
+        return f"{of_method}, labelling {simulation.REVISION}" if self.episode.pick else of_method
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ def _groups(jobs: Sequence[Job], dataset: Dataset) -> Iterator[Group]:
     for job in jobs:
         episode = job.episode
         views = dataset.support_views(episode.support)
-        shape = job.label, len(episode.fitted_rows), views, len(episode.validation) > 0
+        shape = job.label, len(episode.support), views, len(episode.validation) > 0
         by_shape[shape].append(job)
     for alike in by_shape.values():
         adapter, task = _prepared(alike[0], dataset)

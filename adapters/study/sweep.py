@@ -110,7 +110,7 @@ class Sweep:
                 options = job.choice.create(dataset.settings(job.choice.name, episode)).options
                 defaults, asked = job.choice.kind().options, job.choice.create({}).options
                 changed = {name: value for name, value in asked.items() if value != defaults[name]}
-                recipe = {"options": options, "asked": changed, "code": job.choice.code()}
+                recipe = {"options": options, "asked": changed, "code": job.code()}
                 study.recipes[self.name, method] = _as_saved(recipe)
             if draw not in study.draws:
                 study.draws[draw] = {

@@ -1,7 +1,6 @@
 """Plays the labelling loop, with the cache's labels as the expert."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,11 +10,12 @@ from adapters.episodes.draws import NO_ROWS, Episode, Sampler
 from adapters.episodes.partition import POOL_IMAGES
 from adapters.unlabelled.herding import guesses, herd, uncertainty
 from adapters.unlabelled.sketch import Sketch
-from adapters.unlabelled.stand_ins import with_stand_ins
 from featcache import FeatcacheError
 from featcache.internal import progress
 
 FEWEST_PICKS_PER_ROUND = 4
+# Raise it when the loop's scores change, so that a study never mixes old runs with new ones.
+REVISION = 2
 
 
 def labelling_episodes(
@@ -44,11 +44,10 @@ def labelling_episodes(
             for k, budget, picked in zip(shots, budgets, suggested, strict=True):
                 for pick, support in (("suggested", rows[picked]), ("random", eligible[:budget])):
                     pool = eligible[~np.isin(eligible, support)][:POOL_IMAGES]
-                    episode = Episode(
-                        seed, k, support, dataset.images.label[support], NO_ROWS, query
+                    labels = dataset.images.label[support]
+                    episodes.append(
+                        Episode(seed, k, support, labels, NO_ROWS, query, pool=pool, pick=pick)
                     )
-                    episode = replace(episode, pool=pool, pick=pick)
-                    episodes.append(with_stand_ins(dataset, episode, sketch))
             advance(1)
     return sorted(episodes, key=lambda episode: episode.shots)
 

@@ -1,13 +1,11 @@
-"""For a class with no label, the text picks unlabelled images to stand in (docs/labelling.md)."""
+"""For a class with no label, the text picks unlabelled images to stand in (docs/labelling.md).
 
-from dataclasses import replace
+They only steer the search for that class. No fitted model learns from them.
+"""
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from adapters.episodes.dataset import Dataset
-from adapters.episodes.draws import Episode
 from adapters.episodes.partition import POOL_IMAGES
 from adapters.unlabelled.sketch import Sketch
 
@@ -39,21 +37,6 @@ def pick_stand_ins(
         chosen.append(suits[:, column].topk(count).indices)
         suits[chosen[-1]] = -torch.inf
     return pool[torch.cat(chosen)], wanting.repeat_interleave(count)
-
-
-def with_stand_ins(dataset: Dataset, episode: Episode, sketch: Sketch | None = None) -> Episode:
-    """The same draw with stand-ins, if it has a class with no label, a pool and text."""
-    classes, present = len(dataset.labels), np.unique(episode.labels)
-    if len(present) == classes or not len(episode.pool) or not dataset.prompts.sets:
-        return episode
-    compared = episode.support[:: 1 + len(episode.support) // MOST_LABELLED_COMPARED]
-    sketch = sketch or Sketch.of(dataset, np.concatenate([episode.pool, compared]))
-    labelled, pool = sketch.positions(compared), sketch.positions(episode.pool)
-    labels = torch.from_numpy(present).to(dataset.device)
-    positions, their_labels = pick_stand_ins(sketch, labelled, labels, pool, classes)
-    rows = sketch.rows[positions.cpu().numpy()]
-    rest = episode.pool[~np.isin(episode.pool, rows)]
-    return replace(episode, pool=rest, stand_ins=rows, stand_in_labels=their_labels.cpu().numpy())
 
 
 def _standardised(columns: Tensor) -> Tensor:

@@ -4,9 +4,11 @@ import shutil
 
 import numpy as np
 import pytest
+import sklearn
 from scipy import stats
 from scipy.special import log_softmax
 from sklearn import metrics
+from sklearn.model_selection import GroupKFold, cross_val_predict
 
 import adapters
 import featcache
@@ -50,29 +52,65 @@ def test_every_measure_is_scikit_learns():
         assert {name: found[name, label] for name in expected} == pytest.approx(expected)
 
 
-def test_intervals_are_scipys_bootstrap_and_count_patients_not_images():
-    cases = made_up_cases()
+def test_on_many_patients_intervals_are_scipys_bootstrap_and_copies_change_nothing():
+    cases = made_up_cases(1500)
     data = cases.labels == 1, cases.log_probabilities[:, 1]
     expected = stats.bootstrap(
         data,
         metrics.roc_auc_score,
         paired=True,
-        n_resamples=600,
+        n_resamples=400,
         method="percentile",
         random_state=0,
     ).confidence_interval
     found = measures_with_intervals(cases)["auroc", 1]
-    assert (found.low, found.high) == pytest.approx(expected, abs=0.015)
-    assert measures_with_intervals(made_up_cases(per_patient=5))["auroc", 1] == pytest.approx(found)
-
-
-def test_no_mistake_is_not_certainty():
-    labels = np.repeat([0, 1], [20, 40])
-    scores = log_softmax(np.eye(2)[labels], 1)
-    found = measures_with_intervals(Cases(scores, labels, labels, np.arange(60)))
-    assert found["sensitivity", 0] == pytest.approx(
-        (1, stats.binomtest(20, 20).proportion_ci().low, 1)
+    assert (found.low, found.high) == pytest.approx(expected, abs=0.005)
+    assert measures_with_intervals(made_up_cases(1500, per_patient=5))["auroc", 1] == pytest.approx(
+        found
     )
+
+
+def two_classes(scores, positives, units=None):
+    """The measures of log odds, of which the first so many are the positives'."""
+    labels = (np.arange(len(scores)) < positives).astype(int)
+    logits = log_softmax(np.stack([np.zeros(len(scores)), scores], 1), 1)
+    units = np.arange(len(scores)) if units is None else units
+    return measures_with_intervals(Cases(logits, logits.argmax(1), labels, units))
+
+
+@pytest.mark.parametrize("hits", [0, 1, 12, 19, 20])
+def test_with_one_image_a_patient_a_share_has_the_exact_binomial_limits(hits):
+    found = two_classes(np.repeat([1, -1], [hits, 60 - hits]), positives=20)["sensitivity", 1]
+    assert found == pytest.approx((hits / 20, *stats.binomtest(hits, 20).proportion_ci()))
+
+
+@pytest.mark.parametrize("count", [2, 5, 20, 100])
+def test_a_swapped_pair_never_raises_a_lower_limit(count):
+    perfect = np.linspace(3, -3, 2 * count)
+    swapped = perfect.copy()
+    swapped[[count - 1, count]] = perfect[[count, count - 1]]
+    best, worse = two_classes(perfect, count), two_classes(swapped, count)
+    for name in ("auroc", "average_precision", "sensitivity", "ppv", "f1"):
+        assert worse[name, 1].low < best[name, 1].low < 1
+
+
+def test_one_patient_gives_no_interval_and_two_give_a_wide_one_to_the_mean_too():
+    scores = np.repeat([1, -1, -1], [80, 20, 2])
+    two = two_classes(scores, positives=100)
+    assert two["balanced_accuracy", None].low < (0.8 + two["specificity", 1].low) / 2 + 0.05
+    one = two_classes(scores, positives=100, units=np.arange(102).clip(max=100))
+    for key in (("specificity", 1), ("balanced_accuracy", None), ("auroc", None)):
+        assert one[key].value == two[key].value and np.isnan(one[key][1:]).all()
+    assert one["sensitivity", 1] == two["sensitivity", 1]
+
+
+def test_a_missing_interval_is_explained(tmp_path, run):
+    cache = clusters(tmp_path / "c.h5", (30, 30), groups=lambda p: p[:6] if "a-test" in p else p)
+    adapters.fit(cache, tmp_path / "m.h5")
+    ran = run("evaluate", tmp_path / "m.h5", cache.path, "-o", tmp_path / "e")
+    assert "rest on a single patient" in ran.err and "nan" not in ran.out
+    rows = {(row["metric"], row["class"]): row for row in read_csv(tmp_path / "e/metrics.csv")}
+    assert rows["sensitivity", "a"]["low"] == "" and rows["sensitivity", "b"]["low"] != ""
 
 
 def test_the_command_scores_the_test_split_and_fit_agrees(cache, tmp_path, run):
@@ -118,7 +156,7 @@ def test_another_cache_is_scored_whole_less_what_the_model_has_seen(vit, tmp_pat
         found = adapters.evaluate(tmp_path / "m.h5", cache)
         assert len(found.names) == 6 and found.notes[0].startswith("Left out 6 images that share")
     assert len(adapters.evaluate(tmp_path / "m.h5", theirs, per="group").names) == 3
-    with pytest.raises(FeatcacheError, match="trained on all"):
+    with pytest.raises(FeatcacheError, match="Nothing is left to test on"):
         adapters.evaluate(tmp_path / "m.h5", ours)
 
     monkeypatch.setenv("FEATCACHE_HOME", str(tmp_path / "another machine"))
@@ -158,7 +196,10 @@ def test_thumbnails_only_when_asked_for_and_names_stay_text(own_images, vit, tmp
 def test_a_cut_keeps_the_share_that_it_promises():
     generator = np.random.default_rng(0)
     for count, share in ((9, 0.9), (16, 0.9), (30, 0.95)):
-        scores = [OwnScores(np.zeros(count), generator.normal(size=count)) for _ in range(1500)]
+        scores = [
+            OwnScores(np.zeros(count), generator.normal(size=count), np.arange(count))
+            for _ in range(1500)
+        ]
         kept = stats.norm.sf([own.cuts(share, [0], ["a"])[0] for own in scores])
         assert kept.mean() == pytest.approx(share, abs=0.01)
 
@@ -216,7 +257,8 @@ def test_prevalence_is_bayes_rule(tmp_path, run):
     assert (found.chosen == weighted.argmax(1)).all()
     options = "predict", tmp_path / "m.h5", cache.path, "-o", tmp_path / "p.csv", "--prevalence"
     assert run(*options, "a=45%,b=0.1").code == 0
-    assert [row["label"] for row in read_csv(tmp_path / "p.csv")] == found.labels
+    saved = {row["path"]: row["label"] for row in read_csv(tmp_path / "p.csv")}
+    assert saved == dict(zip(found.paths, found.labels, strict=True))
     assert "sums to 1.2" in run(*options, "a=0.6,b=0.6").err
 
 
@@ -242,10 +284,115 @@ def test_zero_shot_is_not_scored_on_the_images_that_set_its_threshold(flat, tmp_
         assert len(adapters.evaluate(model, flat, labels=table).names) == scored
 
 
-def test_the_pool_counts_as_training(flat, tmp_path):
+def test_images_that_were_seen_only_unlabelled_are_scored_and_counted(flat, tmp_path):
     rows = [(f"{c}-{n}.png", c) for n in range(12) for c in COLOURS]
     few, every = (write_labels(tmp_path / f"{n}.csv", rows[:n]) for n in (9, 36))
-    plain = adapters.fit(flat, method="layer-ridge", labels=few)
-    assert len(adapters.evaluate(plain, flat, labels=every).names) == 27
-    with pytest.raises(FeatcacheError, match="trained on all"):
-        adapters.evaluate(adapters.fit(flat, labels=few), flat, labels=every)
+    for method, in_pool in (("layer-ridge", False), ("layer-ridge-pool", True)):
+        adapters.fit(flat, tmp_path / "m.h5", method=method, labels=few)
+        found = adapters.evaluate(tmp_path / "m.h5", flat, labels=every)
+        assert len(found.names) == 27
+        assert ("saw 27 of the scored images without" in " ".join(found.notes)) == in_pool
+
+
+def test_zero_shot_is_scored_on_the_images_that_a_fitted_model_is(cache, vit, tmp_path):
+    for split in ("train", "test"):
+        for label, colour in COLOURS.items():
+            save(tmp_path / f"other/{split}/{label}/other-{split}-{label}.png", colour=colour)
+    other = featcache.extract(tmp_path / "other", tmp_path / "other.h5", model=vit).output
+    for method in ("zero-shot", "layer-ridge"):
+        adapters.fit(cache, tmp_path / "m.h5", method=method)
+        assert [len(adapters.evaluate(tmp_path / "m.h5", c).names) for c in (cache, other)] == [
+            18,
+            6,
+        ]
+
+
+def test_a_promise_counts_patients_and_not_their_slices(tmp_path):
+    def patient(path):
+        label, split, number = path.split("-")
+        return f"{label}{split}{int(number) // 20}"
+
+    cache = clusters(tmp_path / "c.h5", train=(100, 100), groups=patient)
+    with pytest.raises(FeatcacheError, match=r"needs 19 patients.*'b' has 5"):
+        adapters.fit(cache, sensitivity={"b": 0.95})
+    adapters.fit(cache, tmp_path / "m.h5")
+    with pytest.raises(FeatcacheError, match="needs 9 patients"):
+        adapters.predict(tmp_path / "m.h5", cache, coverage=0.9)
+
+
+def test_the_held_out_figures_are_those_of_the_threshold(tmp_path):
+    cache = clusters(tmp_path / "c.h5", train=(200, 200), spread=6)
+    plain, model = adapters.fit(cache), adapters.fit(cache, sensitivity={"b": 0.97})
+    on_test = adapters.evaluate(model, cache).metrics["sensitivity", "a"]
+    recalls = model.report.recalls
+    assert (
+        recalls["b"] >= 0.97
+        and on_test.low < recalls["a"] < on_test.high < plain.report.recalls["a"]
+    )
+    assert model.report.held_out.metrics.balanced_accuracy == pytest.approx(
+        np.mean([*recalls.values()])
+    )
+
+
+def test_calibration_error_is_the_classs_own_and_prevalence_is_named_as_its_cause(tmp_path, run):
+    generator, labels = np.random.default_rng(0), np.repeat([0, 1, 0, 1], [150, 150, 1680, 320])
+    features = 3 + generator.normal(size=(len(labels), 6)) + np.eye(6)[labels]
+    splits = np.repeat(["train", "test"], [300, 2000])
+    names = np.array(["no finding", "ill"])[labels]
+    cache = featcache.from_arrays(tmp_path / "c.h5", features, labels=names, splits=splits)
+    model = adapters.fit(cache, tmp_path / "m.h5")
+    for positive in (None, "ill"):
+        found = adapters.evaluate(model, cache, positive=positive)
+        error = found.metrics["calibration_error", ""].value
+        assert (
+            error == pytest.approx(found.metrics["calibration_error", "ill"].value) and error > 0.15
+        )
+    assert "`prevalence=ill=0.16`" in found.notes[-1]
+
+    options = "-o", tmp_path / "e", "--prevalence", "ill=0.16"
+    assert "prevalence" not in run("evaluate", tmp_path / "m.h5", cache.path, *options).err
+    rows = {(r["metric"], r["class"]): r["value"] for r in read_csv(tmp_path / "e/metrics.csv")}
+    assert float(rows["calibration_error", ""]) < 0.05
+    assert float(rows["auroc", ""]) == pytest.approx(found.metrics["auroc", ""].value, abs=1e-5)
+    for share in ("nan", "inf", "0", "-0.1"):
+        refused = run("evaluate", tmp_path / "m.h5", cache.path, *options[:3], f"ill={share}")
+        assert "--prevalence must be between 0 and 1" in refused.err
+
+
+def test_an_interruption_leaves_the_earlier_evaluation_whole(cache, tmp_path, monkeypatch):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    adapters.evaluate(adapters.fit(cache), cache, tmp_path)
+    before = contents()
+    monkeypatch.setattr("adapters.evaluation.page.rendered", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        adapters.evaluate(adapters.fit(cache, method="zero-shot"), cache, tmp_path)
+    assert contents() == before
+
+
+def test_scikit_learn_hands_the_patients_to_the_method_with_or_without_routing(tmp_path):
+    def patient(path):
+        return f"{path.rpartition('-')[0]}{int(path.rpartition('-')[2]) // 10}"
+
+    cache = clusters(tmp_path / "c.h5", train=(100, 20), spread=4, groups=patient)
+    X, y, groups = cache.arrays()
+    told, blind = (
+        adapters.FewShotClassifier().fit(X, y, g).predict_proba(X) for g in (groups, None)
+    )
+    assert not np.allclose(told, blind, atol=1e-3)
+    found = adapters.FewShotClassifier(like=cache).fit(X, y).predict_proba(X)
+    assert np.allclose(found, told, atol=1e-5)
+
+    options = {"cv": GroupKFold(3), "method": "predict_proba"}
+    by_cache = cross_val_predict(
+        adapters.FewShotClassifier(like=cache), X, y, groups=groups, **options
+    )
+    with sklearn.config_context(enable_metadata_routing=True):
+        routed = cross_val_predict(
+            adapters.FewShotClassifier(), X, y, params={"groups": groups}, **options
+        )
+    assert np.allclose(by_cache, routed, atol=1e-5)

@@ -96,3 +96,14 @@ def test_too_few_images_say_nothing_and_odd_supports_still_work():
     summary = Familiarity.restore(Familiarity.fit(copies, zeros - 1, zeros).state)
     query = Features.of({"embedding": torch.tensor([[1.0, 1, 1], [1, 0, 0], [0, 0, 0]])})
     assert summary.unfamiliar(query).tolist() == [False, True, True]
+
+
+def test_three_images_of_a_rare_class_do_not_count_as_many():
+    """Its new images lie further out than the common class's, whose axes the summary has."""
+    marked = []
+    for seed in range(12):
+        data = SyntheticSet(2, seed=seed)
+        summary = fitted(*data.images([150, 3]))
+        marked.append(flagged(summary, data.images([0, 200])[0]))
+        assert flagged(summary, SyntheticSet(3, seed=99).images([20] * 3)[0]) > 0.9
+    assert sum(marked) / len(marked) <= 0.05

@@ -18,9 +18,24 @@ def test_images_get_the_probabilities_that_their_cache_gets(method, images, tiny
     featcache.extract(images, tmp_path / "c.h5", model=model, resize="pad")
     fit(tmp_path / "c.h5", tmp_path / "m.h5", method=method)
     cached, direct = (predict(tmp_path / "m.h5", source) for source in (tmp_path / "c.h5", images))
-    assert cached.paths == direct.paths and np.allclose(
-        cached.probabilities, direct.probabilities, atol=2e-3
-    )
+    assert sorted(cached.paths) == sorted(direct.paths)
+    rows = [cached.paths.index(path) for path in direct.paths]
+    assert np.allclose(cached.probabilities[rows], direct.probabilities, atol=2e-3)
+
+
+def test_the_predictions_for_a_cache_line_up_with_its_table(cache, tmp_path):
+    found, table = predict(fit(cache), cache, tmp_path / "p.csv"), featcache.Cache(cache).table()
+    assert found.paths == list(table.path) == list(found.to_frame().path)
+    assert found.labels == list(table.label)
+    saved = [(row["path"], row["label"]) for row in read_csv(tmp_path / "p.csv")]
+    assert saved == sorted(zip(table.path, table.label, strict=True))
+
+
+def test_what_fit_found_out_is_saved_but_for_the_names_of_files(cache, tmp_path):
+    (tmp_path / "l.csv").write_text("path,label\ntrain/red/trainred3.png,blue")
+    report = fit(cache, tmp_path / "m.h5", labels=tmp_path / "l.csv").report
+    assert report.suspects and b"trainred3" not in (tmp_path / "m.h5").read_bytes()
+    assert adapters.load(tmp_path / "m.h5").report == report.model_copy(update={"suspects": []})
 
 
 def test_a_saved_model_scores_as_the_sweep_did(cache, tmp_path):
@@ -70,8 +85,9 @@ def test_files_tables_and_unlabelled_caches_are_predicted(cache, vit, tmp_path):
         (paths[:3], 3),
         (paths[0], 1),
     ):
-        found = predict(tmp_path / "m.h5", source, model=str(vit))
-        assert found.labels == expected[:count] and len(found.skipped) == (count == 12)
+        found = predict(tmp_path / "m.h5", source, tmp_path / "p.csv", model=str(vit))
+        labels = [row["label"] for row in read_csv(tmp_path / "p.csv") if not row["error"]]
+        assert labels == expected[:count] and len(found.skipped) == (count == 12)
     with pytest.raises(FeatcacheError, match="`predict"):
         adapters.adapt(tmp_path / "new.h5")
 

@@ -49,7 +49,7 @@ def test_labels_are_on_disk_and_a_new_session_goes_on_from_them(labeller, flat):
     rest = later.next_images(100)
     assert len(rest) == later.left() == 28 and not {i.row for i in first} & {i.row for i in rest}
     assert first[0].path not in set(adapters.suggest(flat, 100, labels=labeller.file).path)
-    assert later.counts() == adapters.fit(flat, labels=labeller.file).label_counts
+    assert later.counts() == adapters.fit(flat, labels=labeller.file).report.label_counts
     assert np.mean([item.guess == truth(item) for item in rest]) > 0.9
 
 
@@ -62,7 +62,7 @@ def test_the_users_rows_columns_and_separator_stay(flat, tmp_path):
     labeller.record({row("red-1.png"): "RED", row("blue-0.png"): HOSTILE})
     quoted = "\"'" + HOSTILE.replace('"', '""') + '"'
     assert file.read_text() == before.replace("1.png;", "1.png;red") + f";blue-0.png;{quoted}\n"
-    assert adapters.fit(flat, labels=file).label_counts[HOSTILE] == 1
+    assert adapters.fit(flat, labels=file).report.label_counts[HOSTILE] == 1
     labeller.record({row("red-0.png"): "green"})
     assert "./red-0.png;green" in file.read_text()
     labeller.undo()

@@ -32,27 +32,45 @@ def test_with_no_label_the_model_is_zero_shot(flat, cache, tmp_path, run):
     assert np.array_equal(adapters.load(tmp_path / "m.h5").predict(flat).probabilities, expected)
 
 
-@pytest.mark.parametrize("method", [None, "layer-ridge", "tcla"])
-def test_unlabelled_images_stand_in_for_a_class_with_no_label(method, flat, tmp_path):
+@pytest.mark.parametrize("method", [None, "layer-ridge-pool", "tcla", "linear-probe"])
+def test_a_class_with_no_label_is_never_predicted(method, flat, tmp_path, run):
     rows = [(f"{c}-{n}.png", c) for c in ("red", "green") for n in range(3)]
-    model = adapters.fit(flat, method=method, labels=write_labels(tmp_path / "l.csv", rows))
-    assert model.label_counts == {"red": 3, "green": 3, "blue": 0} and model.labels_used == 6
-    assert model.leave_one_out is None and model.recalls["blue"] is None
-    found = model.predict(flat)
-    assert np.mean(np.array(found.labels) == truth_of(found.paths)) > 0.85 and not found.calibrated
+    options = ["--method", method] if method else []
+    labels = write_labels(tmp_path / "l.csv", rows)
+    said = run("fit", flat, "--labels", labels, "-o", tmp_path / "m.h5", *options).out
+    assert "'blue': such a class is never predicted" in said and "Held-out estimate on 6" in said
+    model = adapters.load(tmp_path / "m.h5")
+    assert model.report.label_counts == {"red": 3, "green": 3, "blue": 0}
+    found = model.predict(flat).to_frame()
+    true = np.array(truth_of(found.path))
+    assert (found.p_blue == 0).all() and (found.label == true)[true != "blue"].all()
 
 
-def test_with_no_image_to_stand_in_a_class_keeps_its_zero_shot_share(own_cache, tmp_path):
-    before = adapters.fit(own_cache).predict(own_cache).probabilities
+def test_a_class_that_is_only_named_changes_no_probability(own_cache, tmp_path):
+    before = adapters.fit(own_cache)
     featcache.add_prompts(own_cache, classes=["pink"], prompts=pink_prompts(tmp_path))
     adapters.fit(own_cache, tmp_path / "m.h5")
     model = adapters.load(tmp_path / "m.h5")
-    found = model.predict(own_cache).probabilities
-    by_text = adapters.fit(own_cache, method="zero-shot").predict(own_cache).probabilities
-    assert model.classes[-1] == "pink" and model.method == "layer-ridge"
-    assert np.allclose(found[:, 3], by_text[:, 3], atol=1e-5)
-    shares = found[:, :3] / found[:, :3].sum(1, keepdims=True)
-    assert np.allclose(shares, before, atol=1e-3)
+    assert model.never_predicted == ["pink"] and model.method == "layer-ridge"
+    for prevalence in (None, {"red": 0.1}):
+        found, expected = (m.predict(own_cache, prevalence=prevalence) for m in (model, before))
+        assert np.allclose(found.probabilities[:, :3], expected.probabilities, atol=1e-5)
+
+
+def test_labels_of_one_class_make_no_model_but_the_text_looks_for_the_others(flat, tmp_path):
+    labels = write_labels(tmp_path / "l.csv", [(f"red-{n}.png", "red") for n in range(4)])
+    with pytest.raises(FeatcacheError, match=r"only of 'red'.*`method=zero-shot`"):
+        adapters.fit(flat, labels=labels)
+    assert {"green", "blue"} <= set(truth_of(adapters.suggest(flat, 4, labels=labels).path))
+
+
+def test_unlabelled_images_do_not_change_the_default_model(tmp_path):
+    cache = clusters(tmp_path / "c.h5", train=(300, 9), spread=3, labelled=False)
+    rows = [(f"{c}-train-{n}", c) for c in "ab" for n in range(3)]
+    labels = write_labels(tmp_path / "l.csv", rows)
+    plain = adapters.fit(cache, labels=labels, method="layer-ridge").predict(cache).probabilities
+    for model in (adapters.fit(cache, labels=labels), adapters.Labeller(cache, labels).model()):
+        assert np.array_equal(model.predict(cache).probabilities, plain)
 
 
 def pink_prompts(folder):
@@ -78,7 +96,7 @@ def test_a_table_brings_a_new_class_but_not_a_slip(flat, tmp_path):
     rows = [(f"{c}-{n}.png", name) for c, name in names.items() for n in range(4)]
     table = write_labels(tmp_path / "l.csv", rows)
     model = adapters.fit(flat, labels=table)
-    assert model.label_counts == {"red": 4, "green": 4, "blue": 0, "navy": 4}
+    assert model.report.label_counts == {"red": 4, "green": 4, "blue": 0, "navy": 4}
     with pytest.raises(FeatcacheError, match="tcla needs prompts for 'navy'"):
         adapters.fit(flat, labels=table, method="tcla")
     with pytest.raises(FeatcacheError, match="Did you mean 'green'"):
@@ -116,8 +134,7 @@ def test_the_pool_helps_and_its_labels_are_never_seen(tmp_path):
         tmp_path / "l.csv", [(path, "") for path in cache.images.path[episode.pool]]
     )
     told = adapters.fit(cache, method="layer-ridge-pool", shots=2)
-    blind = adapters.fit(cache, labels=blanked)
-    assert blind.method == "layer-ridge-pool" and adapters.fit(cache).method == "layer-ridge"
+    blind = adapters.fit(cache, method="layer-ridge-pool", labels=blanked)
     assert np.allclose(
         told.predict(cache).probabilities, blind.predict(cache).probabilities, atol=1e-4
     )

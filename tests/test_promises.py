@@ -1,0 +1,41 @@
+"""The quick part of benchmarks/promises: the settings that are hardest, with few trials."""
+
+import pytest
+
+from benchmarks.promises import decisions, intervals
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        intervals.Setting((2, 2), 20, 0.9, 0.6),
+        intervals.Setting((2, 40), 1, 0.0, 0.9, "outright"),
+        intervals.Setting((5, 5), 20, 0.9, 0.99),
+        intervals.Setting((20, 20), "uneven", 0.7, 0.9, "outright"),
+        intervals.Setting((20, 20), "by class", 0.7, 0.9, "outright"),
+        intervals.Setting((10, 10), 10, 0.7, 0.9, "outright", mixed=True),
+    ],
+    ids=str,
+)
+def test_intervals_hold_the_true_value(setting):
+    found = intervals.coverage(setting, trials=500).set_index("measure")
+    assert found.given["balanced_accuracy"] == 1 and found.covered.min() >= 0.93
+
+
+def test_intervals_are_no_wider_than_they_need_be():
+    """Many weakly correlated images of a patient are worth more than one."""
+    one, twenty = (
+        intervals.coverage(intervals.Setting((150, 150), images, 0.1, 0.8), trials=5)
+        .set_index("measure")
+        .width["balanced_accuracy"]
+        for images in (1, 20)
+    )
+    normal_width = 2 * 1.96 * (0.8 * 0.2 / 300) ** 0.5
+    assert one < 1.1 * normal_width and twenty < one / 2
+
+
+@pytest.mark.parametrize("images", [10, "uneven"])
+def test_thresholds_and_sets_hold_for_new_patients(images):
+    found = decisions.kept(decisions.Setting((19, 19), images, 0.9), trials=25)
+    assert found["sensitivity"] > decisions.SENSITIVITY - 0.015
+    assert found["coverage"] > decisions.COVERAGE - 0.02
