@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import warnings
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated
 
@@ -15,7 +16,8 @@ from typer import Option
 
 import featcache
 from adapters.commands import cache, classify, compare, share  # noqa: F401 (each adds its commands)
-from adapters.commands.app import app, in_flags
+from adapters.commands.advice import in_flags
+from adapters.commands.app import app
 from adapters.commands.console import Terminal
 
 
@@ -51,7 +53,7 @@ def main() -> None:
     # featcache holds its own limit on pixels, and reports a bad file once, as skipped.
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)
-    terminal = Terminal(in_flags)
+    terminal = Terminal(partial(in_flags, command="".join(sys.argv[1:2])))
     try:
         with terminal.attached():
             app(prog_name="featcache")

@@ -21,8 +21,8 @@ from adapters.study.log import StudyLog
 from adapters.study.new_classes import NewClasses, halves
 from adapters.study.results import Metric
 from adapters.study.runner import run_jobs
+from adapters.study.scored import ScoredSet, outside_set
 from adapters.study.sweep import Design, Sweep
-from adapters.study.target import Target, outside_target
 from featcache import Cache, FeatcacheError, internal
 from featcache.internal import AnyPath, limits
 
@@ -53,6 +53,8 @@ def adapt(
     label_noise: float | Sequence[float] = 0.0,
     labels: AnyPath | Sequence[AnyPath] | None = None,
     columns: featcache.Columns = featcache.Columns(),
+    target: str | None = None,
+    where: "internal.Where" = None,
     metric: Metric = "balanced_accuracy",
     model: str | None = None,
     root: AnyPath | None = None,
@@ -80,6 +82,9 @@ def adapt(
         label_noise: Shares of the support set's labels to make wrong.
         labels: Tables of corrected labels, splits and groups. A later one overrides an earlier.
         columns: The names of those tables' columns.
+        target: The column to predict, in place of the cache's labels.
+        where: The rows to use, such as `{"view": ["PA", "AP"]}` or "view=PA,AP". It and
+            `target` apply to `test` too.
         metric: The measure that the tables show.
         model: Where the encoder is, for the methods that need it.
         root: Where the cache's images are, for `ldc`. By default where they were when it was made.
@@ -100,6 +105,10 @@ def adapt(
         raise FeatcacheError("`pick=suggested` takes neither `validation` nor `label_noise`.")
     if base_to_new and (test or compare_encoders or pick == "suggested"):
         raise FeatcacheError("`base_to_new` takes none of `test`, `compare_encoders` and `pick`.")
+    if separate_patients and not test:
+        raise FeatcacheError(
+            "`separate_patients` is about the patients of another cache, in `test`."
+        )
     if save_predictions and not output:
         raise FeatcacheError("`save_predictions` needs a folder to put them in, with `output`.")
     on = featcache.pick_device(device, float64=True)
@@ -122,10 +131,20 @@ def adapt(
             corrections=corrections,
             encoder_copy=model,
             columns=columns,
+            target=target,
+            where=where,
             root=Path(root) if root else None,
         )
         datasets = list(map(dataset_of, opened))
-        other = Dataset(stack.enter_context(Cache(test)), on, encoder_copy=model) if test else None
+        other = None
+        if test:
+            reading = featcache.Columns(finding=columns.finding, several=columns.several)
+            other = dataset_of(
+                stack.enter_context(Cache(test)),
+                corrections=(),
+                columns=reading if target else featcache.Columns(),
+                root=None,
+            )
         sweeps = []
         for name, dataset in zip(_names(datasets), datasets, strict=True):
             dataset.require_classes()
@@ -135,8 +154,8 @@ def adapt(
                     dataset_of(dataset.cache, classes=half) for half in halves(dataset)
                 )
                 new_classes = NewClasses(rest)
-            target = outside_target(dataset, other, separate_patients) if other else Target(dataset)
-            sweeps.append(Sweep(name, dataset, target, design, new_classes))
+            scored = outside_set(dataset, other, separate_patients) if other else ScoredSet(dataset)
+            sweeps.append(Sweep(name, dataset, scored, design, new_classes))
 
         options = {
             "method": [choice.label for choice in choices],
@@ -149,6 +168,8 @@ def adapt(
             "base_to_new": base_to_new,
             "label_noise": noise,
             "labels": [path.name for path in corrections],
+            "target": target,
+            "where": where,
             "metric": metric,
             "device": str(on),
         }
@@ -189,9 +210,10 @@ def _check_options(paths: list[Path], seeds: int, noise: list[float], labels: li
 
 
 def _names(datasets: list[Dataset]) -> list[str]:
-    """Each data set's own name; where two share one, the file's."""
+    """Each data set's own name; where two share one, the file's. Any target follows it."""
     uses = Counter(dataset.info.name for dataset in datasets)
     names = [d.info.name if uses[d.info.name] == 1 else d.cache.path.stem for d in datasets]
+    names = [f"{n}, {d.target}" if d.target else n for n, d in zip(names, datasets, strict=True)]
     return [n if names.count(n) == 1 else f"{n} ({at})" for at, n in enumerate(names, 1)]
 
 
@@ -204,7 +226,7 @@ def _run(sweeps: list[Sweep], new: StudyLog, folder: StudyFolder | None, save: b
         log.info(f"{folder.path} holds {len(done):,} runs; adding {sum(map(len, to_do)):,}.")
     with internal.progress("Adapting", sum(map(len, to_do)), "runs") as advance:
         for sweep, jobs in zip(sweeps, to_do, strict=True):
-            for batch in run_jobs(jobs, sweep.dataset, sweep.target, advance):
+            for batch in run_jobs(jobs, sweep.dataset, sweep.scored_set, advance):
                 for run in batch:
                     sweep.record(new, run)
                 if folder:

@@ -39,7 +39,8 @@ def compare_solvers(bench: Bench) -> None:
             model = adapters.fit(bench.eurosat, labels=table, device=bench.adapting_device)
         print(
             f"{solver.__name__}, {model.labels_used:,} labels: accuracy "
-            f"{model.test_score.accuracy:.2%}, held-out estimate {model.leave_one_out.accuracy:.2%}, "
-            f"calibration error {model.test_score.calibration_error:.4f}",
+            f"{model.report.test.metrics.accuracy:.2%}, "
+            f"held-out estimate {model.report.held_out.metrics.accuracy:.2%}, "
+            f"calibration error {model.report.test.metrics.calibration_error:.4f}",
             flush=True,
         )

@@ -23,7 +23,7 @@ from adapters.methods.registry import choose
 from adapters.study.jobs import Job
 from adapters.study.results import Estimate
 from adapters.study.runner import run_jobs
-from adapters.study.target import Target
+from adapters.study.scored import ScoredSet
 from adapters.unlabelled.simulation import labelling_episodes
 from featcache import internal
 
@@ -36,7 +36,7 @@ GRIDS = 6
 def scored(dataset, episodes, methods):
     """Yields each fitted run, its log probabilities, and the true labels."""
     jobs = [Job(choice, episode) for episode in episodes for choice in choose(methods, {})]
-    for batch in run_jobs(jobs, dataset, Target(dataset), lambda _: None):
+    for batch in run_jobs(jobs, dataset, ScoredSet(dataset), lambda _: None):
         for run in batch:
             yield run.fitted, run.log_probabilities, run.answers.labels
 

@@ -28,6 +28,7 @@ from .limits import AnyPath as AnyPath
 from .notebook import html_summary as html_summary
 from .outputs import check_outputs as check_outputs
 from .outputs import require_folder as require_folder
+from .outputs import same_file as same_file
 from .records import EMBEDDING as EMBEDDING
 from .records import block_number as block_number
 from .reporting import progress as progress
@@ -36,6 +37,7 @@ from .sharing.trace import Trace as Trace
 from .sources.datasets.manifests import Manifest as Manifest
 from .sources.datasets.manifests import is_public as is_public
 from .sources.datasets.manifests import shipped_manifest as shipped_manifest
+from .sources.formats import TABLE_SUFFIXES as TABLE_SUFFIXES
 from .sources.names import readable as readable
 from .store.cache import ClassTexts as ClassTexts
 from .store.container import Container as Container

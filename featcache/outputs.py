@@ -2,49 +2,58 @@
 
 import csv
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import NamedTuple
 
 from featcache.errors import FeatcacheError
 
-Kind = Literal[
-    "cache", "model", "key", "predictions", "suspects", "preview", "prompts", "suggestions"
-]
 OptionalPath = str | os.PathLike[str] | None
 
 # In a PNG's text chunk, so that a later run knows the picture for our own.
 FIGURE_MARK = "featcache figure"
-CSV_HEADERS = {
-    b"code,path,group_code,group": "key",
-    b"path,label,confidence,p_": "predictions",
-    b"path,label,looks_like,probability": "suspects",
-}
-DESCRIPTIONS = {
-    "cache": "a featcache cache",
-    "model": "a fitted model",
-    "key": "an export's key",
-    "predictions": "a table of predictions",
-    "suspects": "a table of suspect labels",
-    "suggestions": "a table of suggestions with no label in it yet",
-    "preview": "a preview",
-    "prompts": "a file of prompts",
-    "hdf5": "an HDF5 file of another program",
+START_BYTES = 200
+
+
+class Kind(NamedTuple):
+    """A kind of file that featcache writes: what it is, and a pattern for its first bytes."""
+
+    description: str
+    start: bytes | None = None
+
+
+KINDS = {
+    "cache": Kind("a featcache cache"),
+    "model": Kind("a fitted model"),
+    "hdf5": Kind("an HDF5 file of another program"),
+    "prompts": Kind("a file of prompts"),
+    "preview": Kind("a preview", rb"(?s)\x89PNG.*Software\0" + FIGURE_MARK.encode()),
+    "key": Kind("an export's key", b"code,path,group_code,group"),
+    "predictions": Kind("a table of predictions", b"path,label,confidence,p_"),
+    "suspects": Kind("a table of suspect labels", b"path,label,looks_like,probability"),
+    "suggestions": Kind("a table of suggestions with no label in it yet", b"path,.*,guess\n"),
+    "metrics.csv": Kind("an evaluation's measures", b"metric,class,value"),
+    "confusion.csv": Kind("an evaluation's counts", b"true,predicted,count"),
+    "curves.csv": Kind("an evaluation's curves", b"class,threshold,"),
+    "reliability.csv": Kind("an evaluation's bins", b"class,start,"),
+    "page": Kind("a page of featcache's", b"<!doctype html><!-- featcache -->"),
 }
 
 
 def check_outputs(
-    outputs: dict[Kind, OptionalPath], inputs: Iterable[OptionalPath], *, overwrite: bool = False
+    outputs: Mapping[str, OptionalPath], inputs: Iterable[OptionalPath], *, overwrite: bool = False
 ) -> None:
-    """Refuse before any work is done, and make the outputs' folders. None is a path not given.
+    """Refuse before any work is done, and make the outputs' folders.
 
-    With `overwrite`, an .h5 file too damaged to tell its kind may be replaced.
+    `outputs` is by a name in KINDS, and None is a path not given. With `overwrite`, an .h5 file
+    too damaged to tell its kind may be replaced.
     """
     taken = [(Path(path), "an input") for path in inputs if path]
     given = {kind: Path(path) for kind, path in outputs.items() if path}
     for kind, path in given.items():
         for other, role in taken:
-            if _same_file(path, other):
+            if same_file(path, other):
                 raise FeatcacheError(f"{path} is also {role}. Choose another output.")
         taken.append((path, "another output"))
         _require_kind(path, kind, overwrite)
@@ -63,17 +72,18 @@ def require_folder(path: Path) -> None:
 
 
 def is_own_figure(start: bytes) -> bool:
-    return start.startswith(b"\x89PNG") and f"Software\0{FIGURE_MARK}".encode() in start[:200]
+    return _kind_by(start) == "preview"
 
 
-def _same_file(one: Path, other: Path) -> bool:
-    if one.exists() and other.exists():
+def same_file(one: Path, other: Path) -> bool:
+    # Some network drives give every file the number 0.
+    if one.exists() and other.exists() and one.stat().st_ino:
         return one.samefile(other)
     # macOS and Windows would take names that differ in case for one.
     return str(one.resolve()).casefold() == str(other.resolve()).casefold()
 
 
-def _require_kind(path: Path, kind: Kind, overwrite: bool) -> None:
+def _require_kind(path: Path, kind: str, overwrite: bool) -> None:
     if path.exists() and not path.is_file():
         raise FeatcacheError(f"{path} is a folder or a device. Name a file to write.")
     if not path.exists() or not path.stat().st_size or (found := _kind_of(path)) == kind:
@@ -82,9 +92,9 @@ def _require_kind(path: Path, kind: Kind, overwrite: bool) -> None:
     if may_be_damaged and overwrite:
         return
     advice = "pass `overwrite`" if may_be_damaged else "delete it"
-    what = f"is {DESCRIPTIONS[found]}," if found in DESCRIPTIONS else "exists, and is"
+    what = f"is {KINDS[found].description}," if found else "exists, and is"
     raise FeatcacheError(
-        f"{path} {what} not {DESCRIPTIONS[kind]}. Choose another output, or {advice}."
+        f"{path} {what} not {KINDS[kind].description}. Choose another output, or {advice}."
     )
 
 
@@ -101,13 +111,19 @@ def _kind_of(path: Path) -> str:
         return {b"featcache cache": "cache", b"featcache model": "model"}.get(
             name if isinstance(name, bytes) else b"", "hdf5"
         )
-    with path.open("rb") as file:
-        start = file.read(200)
-    if is_own_figure(start):
-        return "preview"
     if path.suffix.lower() == ".toml":  # its writer reads it first, and only adds to it
         return "prompts"
-    if start.startswith(b"path,label,guess\n"):
-        with path.open(encoding="utf-8", errors="replace", newline="") as text:
-            return "" if any(row["label"] for row in csv.DictReader(text)) else "suggestions"
-    return next((kind for header, kind in CSV_HEADERS.items() if start.startswith(header)), "")
+    with path.open("rb") as file:
+        found = _kind_by(file.read(START_BYTES))
+    return "" if found == "suggestions" and _is_filled_in(path) else found
+
+
+def _kind_by(start: bytes) -> str:
+    start = start[:START_BYTES]
+    return next((n for n, kind in KINDS.items() if kind.start and re.match(kind.start, start)), "")
+
+
+def _is_filled_in(suggestions: Path) -> bool:
+    with suggestions.open(encoding="utf-8", errors="replace", newline="") as text:
+        _, *rows = csv.reader(text)
+    return any(any(row[1:2]) for row in rows)

@@ -1,14 +1,15 @@
-"""The application, the options that commands share, and how messages name flags."""
+"""The application, and the options that its commands share."""
 
 import inspect
-import re
+from collections import Counter
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import featcache
 from adapters.commands.console import printable
@@ -24,9 +25,20 @@ VIEWS, MACHINE, OUTPUT, METHOD, DRAWS = "Views", "Hardware", "Output", "Method",
 LANGUAGE_MODEL, TABLES = "Language model", "Tables"
 
 
+class _EachOptionOnce(TyperCommand):
+    """Refuses an option that takes one value and is given two, since the last would silently win."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(args=list(args))
+        for parameter, count in Counter(given).items():
+            if count > 1 and not (parameter.multiple or getattr(parameter, "is_flag", False)):
+                ctx.fail(f"{parameter.opts[0]} takes one value, and is given {count} times.")
+        return super().parse_args(ctx, args)
+
+
 def command(job: str, *examples: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     epilog = "\n\n".join(f"Example: featcache {example}" for example in examples)
-    register = app.command(rich_help_panel=job, epilog=epilog)
+    register = app.command(cls=_EachOptionOnce, rich_help_panel=job, epilog=epilog)
     return lambda function: register(_with_column_options(function))
 
 
@@ -116,11 +128,12 @@ SeparatePatients = Annotated[
 Text = str | None
 Count = int | None
 Classes = Annotated[Text, option(SOURCE, "Classes, even if no image has them.", metavar="A,B|FILE")]
+PathColumn = Annotated[Text, option(TABLES, "The column of paths.")]
 Columns = Any  # a featcache.Columns, from the flags of `_columns`
 
 
 def _columns(
-    path_column: Annotated[Text, option(TABLES, "The column of paths.")] = None,
+    path_column: PathColumn = None,
     label_column: Annotated[
         Text, option(TABLES, "The column of labels; class columns, as A+B; or a folder's level.")
     ] = None,
@@ -143,28 +156,3 @@ def _columns(
 
 def say(text: object) -> None:
     print(printable(str(text)))
-
-
-def in_flags(message: str) -> str:
-    """The library writes `views=10` and `info()`. Here those are --views 10 and `featcache info`."""
-
-    def translated(match: re.Match[str]) -> str:
-        name, is_call, value = match.groups()
-        if is_call:
-            commands = {"add_prompts": "prompts", "load_study": "report", "list_methods": "methods"}
-            return f"`featcache {commands.get(name, name)}`"
-        flag = _flags().get(name)
-        return f"{flag} {value or ''}".strip() if flag else match[0]
-
-    return re.sub(r"`([a-z_.]+)(\(\))?(?:=([^`]*))?`", translated, message)
-
-
-@cache
-def _flags() -> dict[str, str]:
-    """By the name of the library's parameter."""
-    commands: Any = typer.main.get_command(app)
-    every = [parameter for each in commands.commands.values() for parameter in each.params]
-    flags = {found.name: found.opts[-1] for found in every if found.opts[-1].startswith("--")}
-    flags |= {f"columns.{role}": f"--{role}-column" for role in ("path", "label", "split", "group")}
-    flags |= {"columns.finding": "--finding", "columns.several": "--several-labels"}
-    return flags | {"range": "--range", "output": "-o"}

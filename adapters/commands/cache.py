@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from typer import Argument
 
 import featcache
+from adapters.commands.advice import in_flags
 from adapters.commands.app import (
     CACHE,
     ENCODER,
@@ -29,7 +30,6 @@ from adapters.commands.app import (
     Root,
     Text,
     command,
-    in_flags,
     option,
     output_option,
     say,
@@ -176,7 +176,7 @@ def info(
 
     described = featcache.info(file)
     summary = model_summary if described["kind"] == "model" else cache_summary
-    say(json.dumps(described, indent=1) if as_json else in_flags(summary(described)))
+    say(json.dumps(described, indent=1) if as_json else in_flags(summary(described), "info"))
 
 
 @command(CACHE, "datasets eurosat")

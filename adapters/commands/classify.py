@@ -24,6 +24,7 @@ from adapters.commands.app import (
     ModelPath,
     MovedImages,
     OwnClass,
+    PathColumn,
     Precision,
     Prevalence,
     Root,
@@ -51,6 +52,8 @@ def label(
         option(SOURCE, "The CSV that keeps the labels. Of several, the last is written."),
     ],
     columns: Columns = None,
+    target: Target = None,
+    where: Where = None,
     root: MovedImages = None,
     port: Annotated[int, option(OUTPUT, "The port to listen on.", default="a free one")] = 0,
     browser: Annotated[bool, option(OUTPUT, "Open the page in a browser.")] = True,
@@ -61,7 +64,9 @@ def label(
 
     with featcache.Cache(cache) as opened:
         internal.Pictures(opened, root)  # before the features are read, which takes longer
-    labeller = adapters.Labeller(cache, labels, root=root, columns=columns)
+    labeller = adapters.Labeller(
+        cache, labels, root=root, columns=columns, target=target, where=where
+    )
     server = Server(labeller, port)
     print(printable(serving_summary(server.address, server.port, labeller.file)), flush=True)
     if browser:
@@ -79,11 +84,16 @@ def suggest(
     n: Annotated[int, option(OUTPUT, "How many images.", "-n")] = 24,
     labels: Labels = None,
     columns: Columns = None,
+    target: Target = None,
+    where: Where = None,
 ) -> None:
     """Name the unlabelled images most worth labelling next."""
-    table = adapters.suggest(cache, n, output, labels=labels, columns=columns)
+    table = adapters.suggest(
+        cache, n, output, labels=labels, columns=columns, target=target, where=where
+    )
     say(
-        f"Wrote {output}: {len(table):,} images. Fill in its column label, and pass it as --labels."
+        f"Wrote {output}: {len(table):,} images. Fill in its column {table.columns[1]}, and pass it "
+        "as --labels."
     )
 
 
@@ -153,7 +163,7 @@ def predict(
     ] = None,
     prevalence: Prevalence = None,
     root: Root = None,
-    columns: Columns = None,
+    path_column: PathColumn = None,
     model: Annotated[
         list[str] | None, option(ENCODER, "Where each encoder is, if it has moved.")
     ] = None,
@@ -171,7 +181,7 @@ def predict(
         coverage=coverage,
         prevalence=shares(prevalence, "--prevalence"),
         root=root,
-        columns=columns,
+        columns=featcache.Columns(path=path_column),
         model=model,
         method=method,
         device=device,
@@ -191,7 +201,9 @@ def evaluate(
     output: Annotated[Path, output_option("DIR", "Where the page and its tables go.")],
     labels: Labels = None,
     columns: Columns = None,
-    target: Target = None,
+    target: Annotated[
+        Text, option(SOURCE, "The column of true labels.", metavar="COLUMN", default="the model's")
+    ] = None,
     where: Where = None,
     positive: Annotated[
         Text, option(OUTPUT, "The class whose measures lead.", metavar="LABEL")

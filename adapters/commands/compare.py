@@ -21,8 +21,10 @@ from adapters.commands.app import (
     Overwrite,
     SeparatePatients,
     Settings,
+    Target,
     Text,
     Validation,
+    Where,
     command,
     metric_option,
     option,
@@ -76,6 +78,8 @@ def adapt(
     ] = None,
     labels: Labels = None,
     columns: Columns = None,
+    target: Target = None,
+    where: Where = None,
     test: Annotated[
         Path | None, option(SOURCE, "Score on another cache.", metavar="OTHER.h5")
     ] = None,
@@ -113,6 +117,8 @@ def adapt(
         label_noise=numbers(label_noise or "0", "--label-noise", share),
         labels=labels,
         columns=columns,
+        target=target,
+        where=where,
         metric=metric,
         model=model,
         root=root,

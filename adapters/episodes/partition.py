@@ -87,7 +87,11 @@ class Partition:
         return Sides(self._eligible, np.flatnonzero(scored), self._unlabelled)
 
     def _half_of_the_groups(self, seed: int) -> np.ndarray:
-        """Every other group of each class, so that no class falls wholly on one side by chance."""
+        """Every other group of each class, so that no class falls wholly on one side by chance.
+
+        It deals patients and not units, so that published draws stay as they are. `sides` then bars
+        the rest of a scored patient's unit.
+        """
         images = self.images
         members = defaultdict(list)
         for row in sorted(np.flatnonzero(images.labelled), key=lambda row: images.sha256[row]):

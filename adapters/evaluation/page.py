@@ -22,13 +22,7 @@ if TYPE_CHECKING:
     from adapters.evaluation.evaluation import Evaluation
 
 PAGE = "evaluation.html"
-STARTS = {
-    "metrics.csv": "metric,class,value",
-    "confusion.csv": "true,predicted,count",
-    "curves.csv": "class,threshold,",
-    "reliability.csv": "class,start,",
-    PAGE: "<!doctype html><!-- featcache -->",
-}
+TABLES = ("metrics.csv", "confusion.csv", "curves.csv", "reliability.csv")
 MISTAKES_SHOWN, THUMBNAIL_SIDE, MOST_CLASSES_IN_A_MATRIX = 24, 256, 30
 CAPTIONS = {
     "roc": ("ROC curve", "Each class against the rest. A dot marks the model's own decisions."),
@@ -61,13 +55,8 @@ class Mistake(NamedTuple):
 
 def check_folder(folder: Path, inputs: Sequence[Any]) -> None:
     """An earlier evaluation is replaced, and nothing else."""
-    internal.require_folder(folder)
-    for name, start in STARTS.items():
-        if (path := folder / name).exists():
-            with path.open("rb") as file:
-                is_ours = file.read(len(start)) == start.encode()
-            if not is_ours or any(Path(other).resolve() == path.resolve() for other in inputs):
-                raise FeatcacheError(f"{path} is no part of an evaluation. Choose another output.")
+    files = {name: folder / name for name in TABLES} | {"page": folder / PAGE}
+    internal.check_outputs(files, inputs)
 
 
 def write_folder(

@@ -86,6 +86,10 @@ def fit(
     limits.require_among(get_args(ValidationMode), validation=validation)
     corrections = list(map(Path, limits.listed(labels)))
     choice = choose_one(DEFAULT_METHOD if method is None else method, settings or {})
+    if suspects and choice.kind.suspects is Adapter.suspects:
+        raise FeatcacheError(
+            f"{choice.label} does not look for wrong labels, so it has no `suspects`."
+        )
     internal.check_outputs({"model": output, "suspects": suspects}, [cache, *corrections])
     on = featcache.pick_device(device, float64=True)
     with Cache(cache) as opened, internal.exact_float32():
@@ -104,7 +108,7 @@ def fit(
             log.warning(finding)
         promise = _promise(sensitivity or {}, dataset.labels)
         episode = training_episode(dataset, choice, shots, seed, validation)
-        fitted, held_out = fit_episode(dataset, choice, episode, promise, target)
+        fitted, held_out = fit_episode(dataset, choice, episode, promise)
         fitted.report = report_of(fitted, dataset, episode, held_out)
     with internal.together():
         if output:
@@ -137,7 +141,6 @@ def fit_episode(
     choice: Choice,
     episode: Episode,
     promise: tuple[int, float] | None = None,
-    target: str | None = None,
 ) -> tuple[Model, HeldOut | None]:
     """A whole model, and its training images' held-out scores. promise: a class and its sensitivity."""
     choice = _usable(choice, dataset, episode)
@@ -161,7 +164,7 @@ def fit_episode(
     unlabelled = episode.pool if uses_labels else summarised
     saved = Saved(
         adapter=adapter,
-        description=_description(dataset, needs, len(labelled), threshold, target),
+        description=_description(dataset, needs, len(labelled), threshold),
         familiarity=familiarity_of(dataset, summarised, needs.all_encoders),
         own_scores=own_scores,
         trace=internal.Trace.of_training(dataset.cache, dataset.images, labelled),
@@ -251,7 +254,6 @@ def _description(
     needs: Needs,
     labels_used: int,
     threshold: Threshold | None,
-    target: str | None,
 ) -> Description:
     """A model is made to be shared, so like an export it names no folder."""
     header = dataset.cache.header
@@ -259,7 +261,7 @@ def _description(
     return Description(
         dataset=dataset.info.name if internal.is_public(dataset.info.name) else "",
         classes=dataset.classes,
-        target=target,
+        target=dataset.target,
         encoder=encoders[0],
         more_encoders=encoders[1:] if needs.all_encoders else [],
         views=header.views,

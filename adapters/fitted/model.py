@@ -126,6 +126,7 @@ class Model:
         )
         inputs: list[Any] = [images] if is_one_array else limits.listed(images)
         copies = [str(place) for place in limits.listed(model)]
+        _require_a_use_for(root, columns, inputs)
         with internal.exact_float32():
             if len(inputs) == 1 and _is_hdf5(inputs[0]):
                 with Cache(inputs[0]) as cache:
@@ -304,6 +305,17 @@ class Model:
             skipped=skipped,
             inputs=inputs,
         )
+
+
+def _require_a_use_for(root: AnyPath | None, columns: featcache.Columns, inputs: list[Any]) -> None:
+    """`predict` reads only the paths of a table, and only if it is given one."""
+    if idle := [name for name, value in vars(columns).items() if value and name != "path"]:
+        raise FeatcacheError(f"Predicting reads no labels, so `columns.{idle[0]}` does nothing.")
+    files = (os.fspath(given) for given in inputs if isinstance(given, str | os.PathLike))
+    has_table = any(name.lower().endswith(internal.TABLE_SUFFIXES) for name in files)
+    if (root or columns.path) and not has_table:
+        option = "root" if root else "columns.path"
+        raise FeatcacheError(f"`{option}` is for a table of paths, and none is given.")
 
 
 def _is_hdf5(given: object) -> bool:

@@ -56,6 +56,8 @@ class Labeller:
             last is written.
         root: The folder or archive that was extracted, if it has moved.
         columns: The names of the earlier tables' columns.
+        target: The column to predict, in place of the cache's labels.
+        where: The rows to use, such as `{"view": ["PA", "AP"]}` or "view=PA,AP".
     """
 
     def __init__(
@@ -65,9 +67,13 @@ class Labeller:
         *,
         root: AnyPath | None = None,
         columns: featcache.Columns = featcache.Columns(),
+        target: str | None = None,
+        where: "internal.Where" = None,
     ) -> None:
-        self.cache, self._root, self._target = Cache(cache), root, None
-        self._ledger = Ledger(self.cache, list(map(Path, limits.listed(labels))), columns)
+        self.cache, self._root = Cache(cache), root
+        self._ledger = Ledger(
+            self.cache, list(map(Path, limits.listed(labels))), columns, target, where
+        )
         self._lock, self._fitting = threading.RLock(), threading.Lock()
         self._pictures: internal.Pictures | None = None
         self._fitted: _Fit | None = None
@@ -221,7 +227,7 @@ class Labeller:
             if self._fitted is None or self._fitted.labels != labels:
                 dataset, choice = self._ledger.dataset(), choose_one(DEFAULT_METHOD, {})
                 episode = training_episode(dataset, choice)
-                model, held_out = fit_episode(dataset, choice, episode, target=self._target)
+                model, held_out = fit_episode(dataset, choice, episode)
                 model.report = report_of(model, dataset, episode, held_out)
                 self._fitted = _Fit(labels, model, held_out)
             return self._fitted

@@ -183,11 +183,7 @@ class Tcla(Adapter):
             self.notes_["ridge"] = ridges[best]
 
     def logits(self, features: Features) -> Tensor:
-        return self.logits_of_many([self], features)[0]
-
-    @classmethod
-    def logits_of_many(cls, fitted: Sequence[Self], features: Features) -> Tensor:
-        return cls.scorer(fitted)(features)
+        return self.scorer([self])(features)[0]
 
     @classmethod
     def scorer(cls, fitted: Sequence[Self]) -> Scorer:

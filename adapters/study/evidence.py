@@ -10,7 +10,7 @@ from adapters.episodes.dataset import Dataset
 from adapters.scores.metrics import Answers
 from adapters.scores.needs import Suspect, suspects_of
 from adapters.study.jobs import Fitted
-from adapters.study.target import Target
+from adapters.study.scored import ScoredSet
 from featcache.internal import records
 
 IMAGES_NAMED = 12
@@ -52,9 +52,11 @@ class MethodEvidence:
         return summed
 
 
-def evidence_of(fitted: Fitted, answers: Answers, dataset: Dataset, target: Target) -> Evidence:
+def evidence_of(
+    fitted: Fitted, answers: Answers, dataset: Dataset, scored_set: ScoredSet
+) -> Evidence:
     episode, adapter = fitted.job.episode, fitted.adapter
-    scored, query = target.dataset, target.query(episode)
+    scored, query = scored_set.dataset, scored_set.query(episode)
     pairs = Counter(zip(answers.labels.tolist(), answers.predicted.tolist(), strict=True))
     found: dict[str, object] = {
         "confusion": [(*pair, count) for pair, count in pairs.items()],

@@ -33,9 +33,7 @@ class StudyFolder:
         internal.require_folder(path)
         self._lock = FileLock(path / ".featcache.lock")
         files = [file for name in (*RECORDS, *DERIVED) if (file := path / name).exists()]
-        if clash := [
-            file for file in files for other in inputs if other.exists() and file.samefile(other)
-        ]:
+        if clash := [file for file in files for other in inputs if internal.same_file(file, other)]:
             raise FeatcacheError(f"{clash[0]} is also an input. Choose another output.")
         with self.locked():
             if files and not self._holds_a_study():

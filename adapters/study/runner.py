@@ -16,7 +16,7 @@ from adapters.episodes.task import row_blocks
 from adapters.scores.logits import checked_scorer
 from adapters.scores.metrics import Answers, Metrics, measure
 from adapters.study.jobs import Fitted, Job, fit_jobs, is_safe_in_threads
-from adapters.study.target import Target
+from adapters.study.scored import ScoredSet
 from featcache import FeatcacheError
 from featcache.internal import reuse_freed_memory, side_by_side
 
@@ -32,7 +32,7 @@ class Scored(NamedTuple):
 
 
 def run_jobs(
-    jobs: Sequence[Job], dataset: Dataset, target: Target, advance: Callable[[int], None]
+    jobs: Sequence[Job], dataset: Dataset, scored_set: ScoredSet, advance: Callable[[int], None]
 ) -> Iterator[list[Scored]]:
     """Yields batches of finished runs.
 
@@ -50,28 +50,30 @@ def run_jobs(
                 batch.append(next(fits))
             except (KeyboardInterrupt, FeatcacheError):
                 if batch:  # what is fitted is scored and kept; a second Ctrl-C skips even that
-                    yield _score(batch, classes, target)
+                    yield _score(batch, classes, scored_set)
                 raise
             advance(1)
             adapter = batch[-1].adapter
-            size += _bytes(adapter.state) + 4 * len(target.query(job.episode)) * classes
+            size += _bytes(adapter.state) + 4 * len(scored_set.query(job.episode)) * classes
             due = time.monotonic() - opened > BATCH_SECONDS or adapter.needs.text_tower
             due = due and not any(fitted.adapter.needs.images for fitted in batch)
             if due or size > BATCH_BYTES or position == len(jobs):
-                yield _score(batch, classes, target)
+                yield _score(batch, classes, scored_set)
                 batch, size, opened = [], 0, time.monotonic()
 
 
-def _score(batch: list[Fitted], classes: int, target: Target) -> list[Scored]:
-    queries = [target.query(fitted.job.episode) for fitted in batch]
+def _score(batch: list[Fitted], classes: int, scored_set: ScoredSet) -> list[Scored]:
+    queries = [scored_set.query(fitted.job.episode) for fitted in batch]
     rows = np.unique(np.concatenate(list({id(query): query for query in queries}.values())))
     by_method = defaultdict(list)
     for at, fitted in enumerate(batch):
         by_method[fitted.job.choice.label, type(fitted.adapter)].append(at)
     wants_views = any(fitted.adapter.needs.query_views for fitted in batch)
-    features = target.dataset.features(rows, views=target.dataset.query_views(rows) * wants_views)
+    features = scored_set.dataset.features(
+        rows, views=scored_set.dataset.query_views(rows) * wants_views
+    )
     # Classes before images: reductions over a few classes are several times faster that way.
-    scores = torch.empty(len(batch), len(target.dataset.labels), len(rows))
+    scores = torch.empty(len(batch), len(scored_set.dataset.labels), len(rows))
     scorers = [
         (members, checked_scorer([batch[at].adapter for at in members], classes, label))
         for (label, _), members in by_method.items()
@@ -81,14 +83,14 @@ def _score(batch: list[Fitted], classes: int, target: Target) -> list[Scored]:
         images, some = block
         for members, score in scorers:
             logits = score(some.of_encoder(batch[members[0]].job.choice.encoder)).mT
-            scores[members, :, images] = logits.cpu()[:, target.columns or slice(None)]
+            scores[members, :, images] = logits.cpu()[:, scored_set.columns or slice(None)]
 
     def finish(at: int) -> Scored:
         fitted, query, logits = batch[at], queries[at], scores[at]
         own = (logits if len(query) == len(rows) else logits[:, np.searchsorted(rows, query)]).T
         for some in row_blocks(own):
             own[some] = fitted.adapter.log_probabilities(own[some])
-        answers = Answers.of(own.numpy(), target.dataset.images.label[query])
+        answers = Answers.of(own.numpy(), scored_set.dataset.images.label[query])
         return Scored(fitted, own.numpy(), answers, measure(own.numpy(), answers))
 
     safe = all(is_safe_in_threads(fitted.adapter, features.device) for fitted in batch)

@@ -10,7 +10,7 @@ from adapters.methods.base import Adapter
 from adapters.methods.registry import Choice
 from adapters.scores.needs import unmet_need
 from adapters.study.jobs import Job
-from adapters.study.target import Target
+from adapters.study.scored import ScoredSet
 from adapters.unlabelled.simulation import labelling_episodes
 from featcache import FeatcacheError
 
@@ -57,7 +57,7 @@ def plan_jobs(
     choices: Sequence[Choice],
     episodes: list[Episode],
     dataset: Dataset,
-    target: Target,
+    scored_set: ScoredSet,
     strict: bool,
 ) -> list[Job]:
     """With `strict`, a method that the cache cannot serve at all is an error."""
@@ -75,7 +75,7 @@ def plan_jobs(
             for episode in episodes
             if (
                 need := unmet_need(adapter, dataset, episode, choice.encoder or 0)
-                or _target_lacks(adapter, dataset, episode, target)
+                or _scored_set_lacks(adapter, dataset, episode, scored_set)
             )
         }
         if not lacking:
@@ -100,12 +100,14 @@ def plan_jobs(
     return jobs
 
 
-def _target_lacks(adapter: Adapter, dataset: Dataset, episode: Episode, target: Target) -> str:
-    needs, scored = adapter.needs, target.dataset
+def _scored_set_lacks(
+    adapter: Adapter, dataset: Dataset, episode: Episode, scored_set: ScoredSet
+) -> str:
+    needs, scored = adapter.needs, scored_set.dataset
     if needs.images:  # if they have moved, say so before anything is trained
         _ = dataset.token_maps, scored.token_maps
     if not set(dataset.layers_for(needs)) <= set(scored.cache.taps):
         return f"layers that {scored.cache.path} leaves out"
-    if needs.query_views and not scored.query_views(target.query(episode)):
+    if needs.query_views and not scored.query_views(scored_set.query(episode)):
         return "views of the test images (`test_views=N` in `extract()`)"
     return ""

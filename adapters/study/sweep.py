@@ -22,7 +22,7 @@ from adapters.study.new_classes import NewClasses, harmonic_mean
 from adapters.study.results import Run
 from adapters.study.runner import Scored
 from adapters.study.schedule import draw_episodes, plan_jobs
-from adapters.study.target import Target
+from adapters.study.scored import ScoredSet
 from featcache import FeatcacheError
 from featcache.internal import csv_text
 
@@ -53,14 +53,19 @@ class Sample(NamedTuple):
 
 class Sweep:
     def __init__(
-        self, name: str, dataset: Dataset, target: Target, design: Design, new: NewClasses | None
+        self,
+        name: str,
+        dataset: Dataset,
+        scored_set: ScoredSet,
+        design: Design,
+        new: NewClasses | None,
     ) -> None:
         self._new_classes = new
-        self.name, self.dataset, self.target, self._design = name, dataset, target, design
+        self.name, self.dataset, self.scored_set, self._design = name, dataset, scored_set, design
         dataset.check_settings(list(BUILT_IN))
         simulates = design.pick == "suggested"
         with_pool = simulates or any(choice.kind.needs.pool for choice in design.choices)
-        partition = Partition(dataset.images, target.rows is None, target.barred, with_pool)
+        partition = Partition(dataset.images, scored_set.rows is None, scored_set.barred, with_pool)
         self._halved_for_pool = partition.halved_for_pool
         self._findings = dataset.findings() + partition.findings
         for finding in self._findings:
@@ -79,7 +84,7 @@ class Sweep:
                     f"{dataset.cache.path} has one encoder. Add another with `extract()` or `merge()`."
                 )
             choices = on_each_encoder(choices, [encoder.name for encoder in encoders])
-        self.jobs = plan_jobs(choices, episodes, dataset, target, design.strict)
+        self.jobs = plan_jobs(choices, episodes, dataset, scored_set, design.strict)
         # The report shows details at each method's largest shots and lowest label noise.
         by_detail = sorted(self.jobs, key=lambda job: (job.episode.shots, -job.episode.label_noise))
         self._detailed = {job.label: _setting(job) for job in by_detail}
@@ -95,13 +100,13 @@ class Sweep:
         ), job.label
 
     def sample(self) -> Sample:
-        scored, rows = self.target.dataset, self.target.query(self.jobs[0].episode)
+        scored, rows = self.scored_set.dataset, self.scored_set.query(self.jobs[0].episode)
         return Sample(Path(scored.cache), rows, scored.images.label[rows])
 
     def announce(self, study: StudyLog) -> None:
         """Record the conditions of every planned run, so that a conflict shows before any starts."""
         dataset = self.dataset
-        shown = {"classes": dataset.labels, "scored_classes": self.target.dataset.labels}
+        shown = {"classes": dataset.labels, "scored_classes": self.scored_set.dataset.labels}
         found = {"findings": self._findings, "halved_for_pool": self._halved_for_pool}
         study.caches[self.name] = describe_cache(dataset) | shown | found
         for job in self.jobs:
@@ -124,11 +129,13 @@ class Sweep:
     def record(self, study: StudyLog, run: Scored) -> None:
         fitted, _, answers, metrics = run
         job, adapter = fitted.job, fitted.adapter
-        dataset, scored = self.dataset, self.target.dataset
+        dataset, scored = self.dataset, self.scored_set.dataset
         key, episode = self.key(job), job.episode
         details: dict[str, Any] = {"chosen": adapter.notes_}
         if self._detailed[job.label] == _setting(job):
-            details["evidence"] = evidence_of(fitted, answers, dataset, self.target).model_dump()
+            details["evidence"] = evidence_of(
+                fitted, answers, dataset, self.scored_set
+            ).model_dump()
         notes = [
             f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
             for name, value in adapter.notes_.items()
@@ -166,7 +173,7 @@ class Sweep:
 
     def predictions(self, job: Job, log_probabilities: np.ndarray) -> str:
         """A run's CSV, with a row for each test image."""
-        scored, rows = self.target.dataset, self.target.query(job.episode)
+        scored, rows = self.scored_set.dataset, self.scored_set.query(job.episode)
         labels, images = np.array(scored.labels, object), scored.images
         named = images.path[rows], labels[images.label[rows]], labels[log_probabilities.argmax(1)]
         shares = (

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 MOST_SUGGESTIONS = 10_000
 NO_GUESS = -1
-COLUMNS = ("path", "label", "guess")
 
 
 class Suggested(NamedTuple):
@@ -77,6 +76,8 @@ def suggest(
     *,
     labels: AnyPath | Sequence[AnyPath] | None = None,
     columns: featcache.Columns = featcache.Columns(),
+    target: str | None = None,
+    where: "internal.Where" = None,
 ) -> "pd.DataFrame":
     """Name the unlabelled images most worth labelling next (docs/labelling.md).
 
@@ -88,9 +89,12 @@ def suggest(
         output: A CSV to write them in. Once its column `label` is filled in, it is a `labels` table.
         labels: Tables of the labels so far. A later one overrides an earlier.
         columns: The names of those tables' columns.
+        target: The column to predict, in place of the cache's labels.
+        where: The rows to use, such as `{"view": ["PA", "AP"]}` or "view=PA,AP".
 
     Returns:
-        The columns `path`, `label` (empty) and `guess`, with the most useful image first.
+        The columns `path`, `label` (empty; or the `target`) and `guess`, with the most useful
+        image first.
     """
     import pandas as pd
 
@@ -98,9 +102,17 @@ def suggest(
     tables = list(map(Path, limits.listed(labels)))
     internal.check_outputs({"suggestions": output}, [cache, *tables])
     with Cache(cache) as opened, internal.exact_float32():
-        dataset = Dataset(opened, torch.device("cpu"), tables, columns=columns, every_class=True)
+        dataset = Dataset(
+            opened,
+            torch.device("cpu"),
+            tables,
+            columns=columns,
+            target=target,
+            where=where,
+            every_class=True,
+        )
         images = dataset.images
-        set_aside = set_aside_in(opened, tables)
+        set_aside = set_aside_in(opened, tables, target)
         if set_aside[unlabelled_rows(images)].all():
             raise FeatcacheError(f"{opened.path} has no unlabelled training image left.")
         found = Adviser(dataset).suggest(
@@ -108,6 +120,7 @@ def suggest(
         )
     names = [*dataset.labels, ""]  # NO_GUESS is the last
     rows = [(images.path[row], "", names[guess]) for row, guess in zip(*found, strict=True)]
+    header = ["path", target or "label", "guess"]
     if output:
-        internal.write_text(Path(output), internal.csv_text([COLUMNS, *rows]))
-    return pd.DataFrame(rows, columns=COLUMNS)
+        internal.write_text(Path(output), internal.csv_text([header, *rows]))
+    return pd.DataFrame(rows, columns=header)

@@ -131,7 +131,7 @@ def test_the_command_scores_the_test_split_and_fit_agrees(cache, tmp_path, run):
 
     (tmp_path / "e/metrics.csv").write_text("mine")
     assert (
-        "no part of an evaluation"
+        "not an evaluation's measures"
         in run("evaluate", tmp_path / "m.h5", cache, "-o", tmp_path / "e").err
     )
 

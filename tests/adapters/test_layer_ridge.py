@@ -313,4 +313,4 @@ def test_fits_with_different_texts_are_scored_together_as_they_are_alone():
     task, (query, _) = data.task([3] * 3, LayerRidge.needs), data.images([3] * 3)
     fitted = [LayerRidge(descriptions=used).fit(task) for used in (True, False)]
     alone = torch.stack([ridge.logits(query) for ridge in fitted])
-    assert torch.allclose(LayerRidge.logits_of_many(fitted, query), alone, atol=1e-5)
+    assert torch.allclose(LayerRidge.scorer(fitted)(query), alone, atol=1e-5)

@@ -156,9 +156,7 @@ def test_draws_fitted_together_are_those_fitted_alone(options):
     ]
     together, (query, _) = [Tcla(**options) for _ in tasks], data.images([3] * 3)
     Tcla.fit_many(together, tasks)
-    for fitted, logits, task in zip(
-        together, Tcla.logits_of_many(together, query), tasks, strict=True
-    ):
+    for fitted, logits, task in zip(together, Tcla.scorer(together)(query), tasks, strict=True):
         alone = Tcla(**options).fit(task)
         assert torch.allclose(logits, alone.logits(query), atol=1e-5)
         assert (fitted.notes_, fitted.temperature_) == (alone.notes_, alone.temperature_)

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Target:
+class ScoredSet:
     """Another cache's `rows` are the query of every draw; `columns` are its classes in the source.
 
     `barred` is a mask of the source's images that overlap those rows.
@@ -29,7 +29,7 @@ class Target:
         return episode.query if self.rows is None else self.rows
 
 
-def outside_target(source: Dataset, other: Dataset, separate_patients: bool) -> Target:
+def outside_set(source: Dataset, other: Dataset, separate_patients: bool) -> ScoredSet:
     ours, theirs = source.cache, other.cache
     whose = f"{ours.path} and {theirs.path}"
     records.require_same_encoders(ours.header.encoders, theirs.header.encoders, whose)
@@ -51,4 +51,4 @@ def outside_target(source: Dataset, other: Dataset, separate_patients: bool) -> 
         )
     tested = images.take(images.overlapping(np.isin(np.arange(len(images)), rows)))
     barred = shared_images(ours, source.images, theirs, tested, separate_patients)
-    return Target(other, rows, [column_of[label] for label in other.labels], barred)
+    return ScoredSet(other, rows, [column_of[label] for label in other.labels], barred)

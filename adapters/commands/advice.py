@@ -1,0 +1,58 @@
+"""Rewrites the library's advice for the command line, so that it can be pasted.
+
+The library writes `views=10` and `info()`. Here those are --views 10 and `featcache info`.
+"""
+
+import re
+import shlex
+from functools import cache
+from typing import Any
+
+import typer
+
+from adapters.commands.app import app
+
+MENTION = re.compile(r"`([a-z_.]+)(\(\))?(?:=([^`]*))?`")
+COMMANDS = {"add_prompts": "prompts", "load_study": "report", "list_methods": "methods"}
+# By flag: the library's parameter, where it has another name.
+PARAMETERS = {f"--{role}-column": f"columns.{role}" for role in ("path", "label", "split", "group")}
+PARAMETERS |= {
+    "--finding": "columns.finding",
+    "--several-labels": "columns.several",
+    "--range": "range",
+}
+
+
+def in_flags(message: str, command: str) -> str:
+    """A flag that neither this `command` nor one in the message has is shown with its own command."""
+    mentioned = [
+        COMMANDS.get(name, name) for name, is_call, _ in MENTION.findall(message) if is_call
+    ]
+
+    def translated(match: re.Match[str]) -> str:
+        name, is_call, value = match.groups()
+        if is_call:
+            return f"`featcache {COMMANDS.get(name, name)}`"
+        flags = _flags().get(name)
+        if not flags:
+            return match[0]
+        argument = f" {shlex.quote(value)}" if value else ""
+        for at_hand in (command, *mentioned):
+            if at_hand in flags:
+                return flags[at_hand] + argument
+        owner = next(iter(flags))
+        return f"`featcache {owner} {flags[owner]}{argument}`"
+
+    return MENTION.sub(translated, message)
+
+
+@cache
+def _flags() -> dict[str, dict[str, str]]:
+    """By the library's parameter, and then by each command that has it."""
+    group: Any = typer.main.get_command(app)
+    flags: dict[str, dict[str, str]] = {}
+    for name, command in group.commands.items():
+        for parameter in command.params:
+            if (flag := parameter.opts[0]).startswith("-"):
+                flags.setdefault(PARAMETERS.get(flag, parameter.name), {})[name] = flag
+    return flags

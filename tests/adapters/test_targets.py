@@ -1,0 +1,85 @@
+"""`target` and `where`, through every command that takes them."""
+
+import numpy as np
+import pytest
+
+import adapters
+import featcache
+from tests.support.caches import read_csv
+
+ROWS = np.arange(240)
+SEX = np.array(["F", "M"])[ROWS // 2 % 2]
+VIEW = np.array(["PA", "AP", "lateral"])[ROWS // 4 % 3]
+SPLIT = np.where(ROWS < 180, "train", "test")
+HAS_SEX = ROWS % 5 > 0
+
+
+@pytest.fixture
+def study(tmp_path):
+    """The features show both the label and the sex, which a fifth of the rows lack."""
+    features = np.random.default_rng(0).normal(size=(240, 8)) + 2
+    features[:, 0] += 8 * (ROWS % 2)
+    features[:, 1] += 8 * (SEX == "M")
+    columns = {"sex": np.where(HAS_SEX, SEX, ""), "view": VIEW}
+    labels = np.array(["well", "ill"])[ROWS % 2]
+    return featcache.from_arrays(
+        tmp_path / "c.h5", features, labels=labels, splits=SPLIT, columns=columns
+    ).path
+
+
+def test_a_model_remembers_its_target_and_is_scored_on_it(study, tmp_path, run):
+    assert (
+        run("fit", study, "-o", tmp_path / "m.h5", "--target", "sex", "--where", "view=PA,AP").code
+        == 0
+    )
+    model = adapters.load(tmp_path / "m.h5")
+    trained = HAS_SEX & (SPLIT == "train") & (VIEW != "lateral")
+    assert model.classes == ["F", "M"] and model.labels_used == trained.sum()
+    found = adapters.evaluate(model, study, where={"view": "lateral"})
+    assert set(found.rows) == set(ROWS[HAS_SEX & (SPLIT == "test") & (VIEW == "lateral")])
+    assert found.metrics["accuracy", ""].value == 1
+
+
+def test_a_study_is_named_after_its_target_and_never_mixes_rows(study, tmp_path, run):
+    options = (
+        "adapt",
+        study,
+        "-o",
+        tmp_path / "s",
+        "--method",
+        "layer-ridge",
+        "--shots",
+        8,
+        "--no-report",
+    )
+    assert run(*options, "--target", "sex", "--where", "view=PA").code == 0
+    rows = read_csv(tmp_path / "s/results.csv")
+    scored = (HAS_SEX & (SPLIT == "test") & (VIEW == "PA")).sum()
+    assert {(row["dataset"], row["queries"]) for row in rows} == {("c, sex", str(scored))}
+    assert "with other images" in run(*options, "--target", "sex").err
+
+
+def test_suggestions_for_a_target_come_back_as_its_labels(study, tmp_path):
+    found = adapters.suggest(study, 5, tmp_path / "n.csv", target="sex", where="view=AP")
+    rows = found.path.astype(int)
+    assert (
+        not HAS_SEX[rows].any()
+        and set(VIEW[rows]) == {"AP"}
+        and list(found.guess) == list(SEX[rows])
+    )
+    found.assign(sex=SEX[rows]).to_csv(tmp_path / "n.csv", index=False)
+    with pytest.raises(featcache.FeatcacheError, match="no label in it yet"):
+        adapters.suggest(study, 5, tmp_path / "n.csv", target="sex")
+    before, after = (
+        adapters.fit(study, target="sex", labels=t) for t in (None, tmp_path / "n.csv")
+    )
+    assert after.labels_used == before.labels_used + 5
+
+
+def test_the_labeller_labels_the_target_and_leaves_the_labels(study, tmp_path):
+    labeller = adapters.Labeller(study, tmp_path / "l.csv", target="sex")
+    items = labeller.next_images(4)
+    labeller.record({item.row: SEX[item.row] for item in items})
+    assert sum(labeller.counts().values()) == (HAS_SEX & (SPLIT == "train")).sum() + 4
+    assert labeller.model().description.target == "sex"
+    assert [row["sex"] for row in read_csv(tmp_path / "l.csv")] == [SEX[item.row] for item in items]
