@@ -92,6 +92,7 @@ class Layout(Record):
         wording: A column with the names of labels that are codes.
         finding, several: As in `Columns`.
         passed_through: Folders that only some branches have, and that do not count as a level.
+        unlabelled: Folders beside the splits, inside which no level counts.
         left_out: How many files were left out, by the reason.
     """
 
@@ -105,7 +106,17 @@ class Layout(Record):
     finding: str | None = None
     several: Literal["drop", "keep"] | None = None
     passed_through: list[str] = []
+    unlabelled: list[str] = []
     left_out: dict[str, int] = {}
+
+    @property
+    def label_columns(self) -> list[str]:
+        return [place for place in self.label if isinstance(place, str)]
+
+    @property
+    def label_option(self) -> str:
+        """The value of `Columns.label` that asks for these labels."""
+        return "+".join(map(str, self.label))
 
     def but(self, **changes: object) -> "Layout":
         return self.model_copy(update=changes)

@@ -51,7 +51,7 @@ class Listing:
     @property
     def label_columns(self) -> list[str]:
         """The source's names for the columns that gave the labels."""
-        return [name for name in self.layout.label if isinstance(name, str)] if self.layout else []
+        return self.layout.label_columns if self.layout else []
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:

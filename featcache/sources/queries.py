@@ -13,7 +13,7 @@ from featcache.errors import FeatcacheError
 from featcache.limits import MAX_IMAGES, refuse_past
 from featcache.records import Columns
 from featcache.sources.formats import TABLE_SUFFIXES
-from featcache.sources.layouts.collection import list_images
+from featcache.sources.layouts.contents import list_images
 from featcache.sources.layouts.tables import finder_in, listed_paths
 from featcache.sources.storage.base import Combined, Folder, Storage
 from featcache.sources.storage.containers import open_container, open_tree

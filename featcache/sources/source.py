@@ -120,16 +120,11 @@ def _ask_about_a_single_class(listing: Listing, told: Instructions, source: Path
     if not listing.layout or told.said("label"):
         listing.notes.append(found)
         return
-    label = "+".join(map(str, listing.layout.label))
-    raise FeatcacheError(
-        " ".join(
-            [
-                f"{found} If that is right, pass `columns.label={label}`. If the images have no "
-                f"labels, pass `columns.label={NONE}`.",
-                *listing.notes,
-            ]
-        )
+    question = (
+        f"{found} If that is right, pass `columns.label={listing.layout.label_option}`. If the "
+        f"images have no labels, pass `columns.label={NONE}`."
     )
+    raise FeatcacheError(" ".join([question, *listing.notes]))
 
 
 def check_table(table: Table, source: Path) -> None:

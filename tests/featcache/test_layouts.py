@@ -34,6 +34,7 @@ def meanings(root, paths, files=None, **options):
     [
         {"x_train/x_train/a/1.png": "a train", "x_test/b/2.png": "b test", "x_pred/3.png": ""},
         {"train2017/a/1.png": "a train", "val2017/b/2.png": "b val"},
+        {"train/a/1.png": "a train", "test/b/2.png": "b test", "unlabelled/day1/3.png": ""},
         {"TrainImages/all/a/1.png": "a train", "Holdout/all/b/2.png": "b test"},
         {"bus/1.png": "bus", "train/2.png": "train", "test_tube/3.png": "test_tube"},
         {"bullet_train/1.png": "bullet_train", "freight_train/2.png": "freight_train"},

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -77,7 +78,7 @@ def described_beside(tree: Tree, files: Files, told: Instructions) -> tuple[Desc
             if metadata:
                 raise
             if suffix_of(name) != ".txt":  # most of those are no tables at all
-                notes.append(f"Not reading {name}: {error}")
+                notes.append(str(error))
         else:
             if grid and (metadata or _may_be_the_truth(name, grid, told)):
                 grids[name] = grid
@@ -170,7 +171,9 @@ def _table_of_images(
     Its paths start from its own folder or, if that has no images, from anywhere.
     """
     folder = name[: name.rfind("/") + 1]
-    inside = [path.removeprefix(folder) for path in images if folder and path.startswith(folder)]
+    # The images are sorted, and "0" is the character after "/".
+    below = images[bisect_left(images, folder) : bisect_left(images, folder[:-1] + "0")]
+    inside = [path.removeprefix(folder) for path in below] if folder else []
     finder, start = (Finder.among(inside), folder) if inside else (everywhere, "")
     grid = read_grid(_read(tree, name), tree.root / name, [told.said("path") or "path"], finder)
     if len(grid.columns) < 2:

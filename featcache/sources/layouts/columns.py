@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from featcache.errors import FeatcacheError, name_some
 from featcache.records import Layout
-from featcache.sources.layouts.instructions import Instructions
+from featcache.sources.layouts.instructions import NONE, Instructions
 from featcache.sources.names import bare, is_code, split_named
 from featcache.sources.tables.column_names import LABEL_NAMES, unclear
 from featcache.sources.tables.grid import UNNAMED, Grid
@@ -33,12 +33,14 @@ def propose_columns(grid: Grid, path: str, told: Instructions, with_labels: bool
         if name not in taken and bare(name) not in OWN_COLUMNS and not name.startswith(UNNAMED)
     ]
     if split is None:
-        split = _split_column(grid, spare)
+        split = [] if told.given.split else _split_column(grid, spare)  # if given, it is a level
     spare = [name for name in spare if name not in split]
-    if not with_labels or (label is None and told.given.label):  # the second is `none`, or a level
+    if not with_labels or (label is None and told.given.label == NONE):
         label = []
     elif label is None:
-        label = _label_columns(grid, spare)
+        label = (
+            [grid.require(told.given.label)] if told.given.label else _label_columns(grid, spare)
+        )
     spare = [name for name in spare if name not in label]
     if told.groups == "none":
         group = []
@@ -58,7 +60,14 @@ def propose_columns(grid: Grid, path: str, told: Instructions, with_labels: bool
 
 def other_columns(grid: Grid, layout: Layout) -> list[str]:
     """The columns that the layout gives no meaning."""
-    taken = {grid.path_column, layout.wording, *layout.label, *layout.split, *layout.group}
+    taken = {
+        grid.path_column,
+        layout.path,
+        layout.wording,
+        *layout.label,
+        *layout.split,
+        *layout.group,
+    }
     return [name for name in grid.columns if name not in taken and bare(name) not in OWN_COLUMNS]
 
 

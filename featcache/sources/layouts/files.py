@@ -56,41 +56,44 @@ def sort_files(tree: Tree) -> Files:
     return Files(sorted(images), sorted(found.documents), sorted([*found.unknown, *about]))
 
 
-def files_of(tree: Tree, options: SourceOptions | None) -> tuple[Files, dict[str, int], list[str]]:
-    """A tree's files without masks and exclusions, how many of those there were, and notes.
+def files_of(tree: Tree, options: SourceOptions | None) -> tuple[Files, Counter[str], list[str]]:
+    """A tree's files without exclusions and masks; how many of those there were; and notes.
 
-    options: None for images that are only to be predicted, where a doubtful mask does no harm.
+    options: None for images that are only to be predicted, where nothing is asked.
     """
     globs, everything = options.exclude if options else [], sort_files(tree)
     images, documents, unknown = (
         [path for path in paths if not excluded(path, globs)] for paths in everything
     )
-    left_out = {"excluded images": len(everything.images) - len(images), "masks": 0}
-    notes = []
-    if count := left_out["excluded images"]:
-        notes.append(f"Left out {count:,} images that match {name_some(globs)}.")
+    left_out, notes = Counter[str](), []
+    if count := len(everything.images) - len(images):
+        left_out["excluded images"] = count
+        notes.append(_excluded_note(count, globs))
     if not (options and options.keep_masks):
-        # Before the exclusions, or a mask whose image is excluded would pass for an image.
+        # Found before the exclusions, or a mask whose image is excluded would pass for an image.
         masks = masks_among(everything.images).intersection(images)
-        if options:
+        if masks and options:
             ask_about_mask_folders(images, tree.root)
-        images = [path for path in images if path not in masks]
         if masks:
-            to_keep = "`keep_masks`" if options else "a table of paths"
-            example = name_some([min(masks)])
+            images = [path for path in images if path not in masks]
+            left_out["masks"] = len(masks)
+            way = "`keep_masks`" if options else "a table of paths"
             notes.append(
-                f"Left out {len(masks):,} masks, such as {example} ({to_keep} keeps them)."
+                f"Left out {len(masks):,} masks, such as {min(masks)!r} ({way} keeps them)."
             )
-        left_out["masks"] = len(masks)
         if options and (note := companion_note(images)):
             notes.append(note)
     if unknown:
         notes.append(_unknown_note(unknown))
-    return Files(images, documents, unknown), {k: n for k, n in left_out.items() if n}, notes
+    return Files(images, documents, unknown), left_out, notes
 
 
 def find_images(root: Path) -> list[str]:
     return sort_files(Folder(root)).images
+
+
+def _excluded_note(count: int, globs: Sequence[str]) -> str:
+    return f"Left out {count:,} images that match {name_some(globs)}."
 
 
 def _unknown_note(paths: Sequence[str]) -> str:
@@ -106,7 +109,7 @@ def leave_out(listing: Listing, globs: Sequence[str]) -> None:
     is_excluded = np.array([excluded(path, globs) for path in listing.table.path], bool)
     if count := int(is_excluded.sum()):
         listing.table = listing.table.take(~is_excluded)
-        listing.notes.append(f"Left out {count:,} images that match {name_some(globs)}.")
+        listing.notes.append(_excluded_note(count, globs))
 
 
 def excluded(path: str, globs: Sequence[str]) -> bool:

@@ -10,6 +10,7 @@ from featcache.records import Columns, GroupSource, SourceOptions
 from featcache.sources.tables.grid import Grid
 
 NONE = "none"  # in place of a column or a level
+MOST_PIECES = 5  # of one column's name, between pluses
 EVERY_OPTION = ("path", "label", "split", "group", "finding", "several", "groups")
 
 
@@ -49,7 +50,7 @@ class Instructions:
     def levels(self, role: str) -> list[int] | None:
         """The levels of folders that were named for a role: [] for `none`, None if none were."""
         said = self.said(role)
-        if said == NONE:
+        if said == NONE and role != "split":
             return []
         parts = said.split("+") if role == "group" else [said]
         return list(map(int, parts)) if all(map(_is_level, parts)) else None
@@ -58,9 +59,7 @@ class Instructions:
         """The columns that were named for a role, or else the one called after it."""
         given = getattr(self.given, role)
         for said in [given] if given else filter(None, [getattr(self.before, role), role]):
-            # `site+patient` is two columns, and so is `ER++PR+`.
-            is_one = role == "split" or grid.find(said)
-            parts = [said] if is_one else re.split(r"\+(?=[^+])", said)
+            parts = [said] if role == "split" else _joined_names(said, grid)
             is_level = self.levels(role) is not None
             if all(map(grid.find, parts)) or (given and not is_level):
                 return list(map(grid.require, parts))
@@ -75,6 +74,23 @@ class Instructions:
                 raise FeatcacheError(
                     f"{where}: `columns.{name}={value}` cannot apply, since {because}"
                 )
+
+
+def _joined_names(said: str, grid: Grid) -> list[str]:
+    """The names in `site+patient`. A name may hold a plus itself, as in `ER++PR+`."""
+    pieces, names = said.split("+"), []
+    if grid.find(said):
+        return [said]
+    while pieces:
+        fitting = [
+            n
+            for n in range(1, min(len(pieces), MOST_PIECES) + 1)
+            if grid.find("+".join(pieces[:n]))
+        ]
+        count = max(fitting, default=1)
+        names.append("+".join(pieces[:count]))
+        del pieces[:count]
+    return names
 
 
 def _is_level(text: str) -> bool:

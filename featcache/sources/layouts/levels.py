@@ -1,34 +1,42 @@
-"""Proposes what each level of folders means: a wrapper, a split, a class or a patient."""
+"""Proposes what each level of folders means: a wrapper, a split or a class."""
 
 import posixpath
 import re
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate
 
 from featcache.errors import FeatcacheError, name_some
 from featcache.records import Layout
 from featcache.sources.layouts.instructions import Instructions
-from featcache.sources.layouts.masks import IMAGE_FOLDERS, MASK_FOLDER
+from featcache.sources.layouts.masks import IMAGE_FOLDERS
 from featcache.sources.names import split_in, split_named, words_of
 
 UNLABELLED_WORDS = {"pred", "predict", "prediction", "predictions", "unlabelled", "unlabeled"}
-_UNIT = r"patient|subject|participant|person|case|lesion|scene|pat|pt|p|subj?"
-# `patient12` names a patient wherever it is. `0047` and `s3` do only inside a class.
-NAMED_UNIT = re.compile(rf"({_UNIT})[ _-]?\d+.*", re.IGNORECASE)
-NUMBERED_UNIT = re.compile(rf"({_UNIT}|s|id)?[ _-]?\d+([ _-].*)?", re.IGNORECASE)
+UNIT_WORDS = r"patient|subject|participant|person|case|lesion|scene|pat|pt|p|subj?"
+NAMED_UNIT = re.compile(rf"({UNIT_WORDS})[ _-]?\d+.*", re.IGNORECASE)
+# `p53` and `case2` may be classes too, but these never are.
+PERSON = re.compile(r"(patient|subject|participant|person)[ _-]?\d", re.IGNORECASE)
 # Folders that only share a large set out, or say where it came from.
 BATCH = re.compile(
     r"(.*[ _-])?(images?|imgs?|part|batch|chunk|shard|folder|fold|site)[ _-]?\d+", re.IGNORECASE
 )
-# Roboflow names the altered copies of SOURCE.jpg as SOURCE_jpg.rf.HASH.jpg.
-ROBOFLOW_SOURCE = r"[^/]+(?=\.rf\.[0-9A-Za-z]+\.\w+$)"
 
 
-def steps_to(folder: str, passed_through: Collection[str]) -> list[str]:
-    """The folders on the way to one, a level each: `a`, `a/b` and `a/b/c`."""
-    steps = accumulate(folder.split("/"), posixpath.join) if folder else ()
-    return [step for step in steps if step not in passed_through]
+def steps_to(
+    folder: str, passed_through: Collection[str] = (), unlabelled: Collection[str] = ()
+) -> list[str]:
+    """The folders on the way to one, a level each: `a`, `a/b` and `a/b/c`.
+
+    Those inside an `unlabelled` folder mean nothing, so the way ends there.
+    """
+    steps = []
+    for step in accumulate(folder.split("/"), posixpath.join) if folder else ():
+        if step not in passed_through:
+            steps.append(step)
+        if step in unlabelled:
+            break
+    return steps
 
 
 class Levels:
@@ -40,15 +48,18 @@ class Levels:
 
     Attributes:
         passed_through: The wrappers that only some branches have. They do not count as a level.
+        unlabelled: Folders such as `seg_pred` that stand beside the splits.
         telling: The levels, counted from 1, that are not all wrappers.
     """
 
     def __init__(self, folders: Iterable[str], where: object, wrappers: Iterable[str] = ()) -> None:
         self.where, distinct = where, set(folders)
-        all_wrappers = {*wrappers, *_wrappers(distinct)}
+        children = _children(distinct)
+        all_wrappers = {*wrappers, *_wrappers(children)}
+        self.unlabelled = _unlabelled(children)
         self.passed_through: set[str] = set()
         self.telling: list[int] = []
-        ways, level = [steps_to(folder, ()) for folder in distinct], 1
+        ways, level = [steps_to(folder, (), self.unlabelled) for folder in distinct], 1
         while here := {way[level - 1] for way in ways if len(way) >= level}:
             if here.isdisjoint(all_wrappers):
                 self.telling.append(level)
@@ -59,6 +70,14 @@ class Levels:
             level += 1
         self.depth = level - 1
         self._chains = [list(map(posixpath.basename, way)) for way in ways]
+
+    def counted_in(self, layout: Layout) -> Layout:
+        """The layout with what it must know in order to count the levels, if it uses any."""
+        if int not in map(type, (*layout.label, *layout.split, *layout.group)):
+            return layout
+        return layout.but(
+            passed_through=sorted(self.passed_through), unlabelled=sorted(self.unlabelled)
+        )
 
     def names(self, level: int) -> set[str]:
         return {chain[level - 1] for chain in self._chains if 0 < level <= len(chain)}
@@ -74,7 +93,14 @@ class Levels:
         """The next telling level, or 0, at which there are no names."""
         return next(iter(self.below(level)), 0)
 
+    def choices(self, levels: Sequence[int], role: str) -> str:
+        """Advice: the option that gives each of those levels a role, with some of its names."""
+        return ", or ".join(
+            f"`columns.{role}={at}` for {name_some(sorted(self.names(at)), 2)}" for at in levels
+        )
+
     def require(self, levels: Sequence[int], role: str) -> list[int]:
+        """The levels that the user has named, if there are such."""
         if any(level > self.depth for level in levels):
             raise FeatcacheError(
                 f"{self.where}: `columns.{role}={max(levels)}` names a level of folders, but no image "
@@ -90,7 +116,7 @@ def propose_levels(levels: Levels, told: Instructions) -> Layout:
     else:
         label = levels.require(label, "label")
         split = split_levels(levels, told, but=label)
-    return Layout(label=[*label], split=[*split], passed_through=sorted(levels.passed_through))
+    return levels.counted_in(Layout(label=[*label], split=[*split]))
 
 
 def plain_class_level(levels: Levels) -> int | None:
@@ -100,7 +126,8 @@ def plain_class_level(levels: Levels) -> int | None:
     except FeatcacheError:
         return None
     names = levels.names(label[0]) if label else set()
-    return label[0] if len(names) > 1 and not _are_ids(names) else None
+    are_no_classes = all(PERSON.match(name) or BATCH.fullmatch(name) for name in names)
+    return label[0] if len(names) > 1 and not are_no_classes else None
 
 
 def split_levels(levels: Levels, told: Instructions, but: Collection[int] = ()) -> list[int]:
@@ -110,61 +137,45 @@ def split_levels(levels: Levels, told: Instructions, but: Collection[int] = ()) 
     return [at for at in levels.telling if at not in but and _are_splits(levels.names(at))]
 
 
-def with_groups(
-    layout: Layout, levels: Levels, paths: Sequence[str], told: Instructions, *, ask: bool
-) -> Layout:
-    """The layout with the groups that the paths give, unless it has some.
-
-    ask: whether the folders are the source's own order, so that those inside a class need a meaning.
-    """
-    if layout.group or told.groups == "none":
-        return layout
-    if (said := told.levels("group")) is not None:
-        return layout.but(group=levels.require(said, "group"))
-    taken = [at for at in (*layout.label, *layout.split) if isinstance(at, int)]
-    class_level = next((at for at in layout.label if isinstance(at, int)), 0)
-    free = [at for at in levels.telling if at not in taken and len(_units_at(levels, at)) > 1]
-    inside_class = [at for at in free if at > class_level] if ask else []
-    for level in free:
-        plain = NUMBERED_UNIT if level in inside_class else NAMED_UNIT
-        is_insisted_on = told.groups == "folders" and level in inside_class
-        if is_insisted_on or all(map(plain.fullmatch, _units_at(levels, level))):
-            return layout.but(group=[level])
-    if told.groups == "folders":
-        choices = [
-            f"`columns.group={at}` for {name_some(sorted(levels.names(at)), 2)}" for at in free
-        ]
-        raise FeatcacheError(
-            f"{levels.where}: `groups=folders` finds no folders of patients. Pass `groups=auto`"
-            + (f" with {', or '.join(choices)}." if choices else ".")
-        )
-    for level in inside_class:
-        _ask_about_groups(levels, class_level, level)
-    is_roboflow = any(".rf." in path and re.search(ROBOFLOW_SOURCE, path) for path in paths)
-    return layout.but(group_pattern=ROBOFLOW_SOURCE) if is_roboflow else layout
+def _children(folders: Collection[str]) -> dict[str, set[str]]:
+    """The names of the folders in each folder."""
+    children = defaultdict(set)
+    for step in {step for folder in folders for step in steps_to(folder)}:
+        parent, _, name = step.rpartition("/")
+        children[parent].add(name)
+    return children
 
 
-def _wrappers(folders: Collection[str]) -> set[str]:
+def _wrappers(children: dict[str, set[str]]) -> Iterator[str]:
     """Folders with no neighbour that are called `images`, or repeat a split: `train/train`."""
-    steps = {step for folder in folders for step in steps_to(folder, ())}
-    children = Counter(map(posixpath.dirname, steps))
-    alone = {step for step in steps if children[posixpath.dirname(step)] == 1}
-    # `train` has neighbours as a split and `image` as a class, but only the second is deep.
-    classes = {posixpath.basename(step) for step in steps - alone if "/" in step}
+    # test/image is a class after all, if train/image has neighbours.
+    classes = {n for parent, names in children.items() if parent and len(names) > 1 for n in names}
+    for parent, (name, *neighbours) in children.items():
+        outer, _, above = parent.rpartition("/")
+        if neighbours or (name in classes and name != above):
+            continue
+        repeats_split = split_in(name) and split_in(name) == split_in(above)
+        if name.casefold() in IMAGE_FOLDERS or (
+            repeats_split and not _beside_splits(children[outer])
+        ):
+            yield posixpath.join(parent, name)
 
-    def is_wrapper(step: str) -> bool:
-        *_, parent, name = ["", *step.split("/")]
-        if split_in(name) and split_in(name) == split_in(parent):
-            return name == parent or name not in classes
-        return name.casefold() in IMAGE_FOLDERS and name not in classes
 
-    return set(filter(is_wrapper, alone))
+def _unlabelled(children: dict[str, set[str]]) -> set[str]:
+    return {
+        posixpath.join(parent, name)
+        for parent, names in children.items()
+        if len(names) > 1 and _are_splits(names) and not _beside_splits(names)
+        for name in names
+        if not split_in(name)
+    }
 
 
 def _class_and_split(levels: Levels, split: list[int] | None) -> tuple[list[int], list[int]]:
     """The level of the classes, and that of the splits unless it is given. Either may be missing."""
     if split is not None:
-        free = [at for at in levels.telling if at not in _require_splits(levels, split)]
+        _require_splits(levels, split)
+        free = [at for at in levels.telling if at not in split]
         return [at for at in free if len(levels.names(at)) > 1][:1] or free[-1:], split
     top = levels.next_below(0)
     # Pass through a folder around everything.
@@ -241,14 +252,10 @@ def _split_inside_class(levels: Levels, label: int) -> list[int]:
     if found and not (
         found[0] == levels.next_below(label) and all(map(NAMED_UNIT.fullmatch, inner))
     ):
-        choices = [
-            f"`columns.label={at}` for {name_some(sorted(levels.names(at)), 2)}"
-            for at in [label, *levels.below(label)]
-            if at not in found
-        ]
+        others = [at for at in (label, *levels.below(label)) if at not in found]
         raise FeatcacheError(
             f"{levels.where}: cannot tell which of these folders is the class. Pass "
-            f"{', or '.join(choices)}."
+            f"{levels.choices(others, 'label')}."
         )
     return found[:1]
 
@@ -270,28 +277,4 @@ def _ask_about_classes(levels: Levels, outer: int) -> None:
             f"folders inside them, {name_some(sorted(below), 3)}. Pass `columns.label={outer}` for "
             f"the first, `columns.label={inner}` for the second, or `columns.label=none`. If the "
             f"first are patients, add `columns.group={outer}`."
-        )
-
-
-def _units_at(levels: Levels, level: int) -> set[str]:
-    """The names at a level that could be patients', as `images` and `masks` could not."""
-    return {
-        name
-        for name in levels.names(level)
-        if name.casefold() not in IMAGE_FOLDERS and not MASK_FOLDER.fullmatch(name.casefold())
-    }
-
-
-def _ask_about_groups(levels: Levels, class_level: int, level: int) -> None:
-    """Stop if a class holds several folders at that level, since they may be patients."""
-    units, inside = _units_at(levels, level), defaultdict(set)
-    for label, name in levels.pairs(class_level or level, level):
-        if name in units:
-            inside[label if class_level else ""].add(name)
-    if several := [sorted(names) for names in inside.values() if len(names) > 1]:
-        raise FeatcacheError(
-            f"{levels.where}: {'a class' if class_level else 'it'} holds the folders "
-            f"{name_some(min(several), 3)}. If each is a patient or a scene, whose images must stay "
-            "on one side of a split, pass `groups=folders`. If not, pass `groups=none`. If they are "
-            f"the classes, pass `columns.label={level}`."
         )

@@ -41,7 +41,9 @@ def ask_about_mask_folders(paths: Sequence[str], where: object) -> None:
     """Stop where a folder of masks stands among what may be classes, since it may be one of them."""
     for siblings in _siblings(_by_folder(paths)):
         masks = [name for name in siblings if _holds_masks(name, siblings)]
-        others = [name for name in siblings if name not in masks and not split_in(name)]
+        others = [name for name in siblings if name not in masks]
+        if all(map(split_in, masks)):  # train_masks beside train and test
+            others = [name for name in others if not split_in(name)]
         if masks and len(others) > 1 and not all(map(IMAGES_IN_NAME.search, others)):
             raise FeatcacheError(
                 f"{where}: cannot tell whether the folder {masks[0]!r} holds masks, or is a class "

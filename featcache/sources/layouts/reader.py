@@ -45,7 +45,7 @@ def read_layout(
     labels = cells.labels(label_columns, classes)
     taken = {grid.path_column, *layout.split, *(layout.group if len(layout.group) == 1 else ())}
     described = {
-        name: list(map(unguarded, column))
+        name: [unguarded(cell) if cell else "" for cell in column]
         for name, column in {**grid.columns, **label_columns}.items()
         if name not in taken or name in label_columns
     }
@@ -94,6 +94,8 @@ def describe(layout: Layout) -> str:
         parts.append(f"columns in {name_some(layout.tables, 3)}")
     if layout.passed_through:
         parts.append(f"not counting the folders {name_some(layout.passed_through, 3)}")
+    if layout.unlabelled:
+        parts.append(f"no labels from the folders in {name_some(layout.unlabelled, 3)}")
     parts += [f"{count:,} {what} left out" for what, count in layout.left_out.items()]
     return f"Layout: {'; '.join(parts)}."
 
@@ -108,9 +110,10 @@ class _Cells:
     def at(self, place: str | int) -> Sequence[str]:
         if isinstance(place, str):
             return self._grid.columns[place]
-        passed_through, names = set(self._layout.passed_through), {}
+        passed_through, unlabelled = set(self._layout.passed_through), set(self._layout.unlabelled)
+        names = {}
         for folder in set(self._folders):
-            steps = steps_to(folder, passed_through)
+            steps = steps_to(folder, passed_through, unlabelled)
             name = posixpath.basename(steps[place - 1]) if place <= len(steps) else ""
             # macOS stores accents decomposed; a name that is not UTF-8 keeps its bytes as escapes.
             names[folder] = visible(name).encode(errors="backslashreplace").decode()
@@ -157,7 +160,7 @@ class _Cells:
         Those are in no table, or in a split whose labels are all withheld. Left empty, they would
         pass for healthy.
         """
-        columns = {name: self.at(name) for name in self._layout.label if isinstance(name, str)}
+        columns = {name: self.at(name) for name in self._layout.label_columns}
         if not columns:
             return {}
         rows = list(zip(splits, zip(*columns.values(), strict=True), strict=True))

@@ -10,8 +10,9 @@ from featcache.errors import FeatcacheError, UnreadableImageError, name_some
 from featcache.records import Columns, GroupSource, Layout, SourceOptions
 from featcache.sources.layouts.columns import other_columns, propose_columns
 from featcache.sources.layouts.files import excluded, sort_files
+from featcache.sources.layouts.groups import possible_groups_note, with_groups
 from featcache.sources.layouts.instructions import NONE, Instructions
-from featcache.sources.layouts.levels import Levels, with_groups
+from featcache.sources.layouts.levels import Levels
 from featcache.sources.layouts.masks import masks_among
 from featcache.sources.layouts.reader import describe, read_layout
 from featcache.sources.listing import Listing, relative_to_root
@@ -57,9 +58,10 @@ def list_table(path: Path, tree: Tree, options: SourceOptions, told: Instruction
             f"as in `columns.label={others[0]}`, or pass `columns.label={NONE}`."
         )
     root, paths = relative_to_root(grid.paths, tree.root, path)
-    layout = with_groups(layout, _levels(paths, path), paths, told, ask=False)
-    listing = read_layout(layout, grid.with_paths(paths), root, classes=told.classes)
-    listing.notes += notes
+    grid, levels = grid.with_paths(paths), _levels(paths, path)
+    layout = with_groups(layout, levels, grid, told, folders_are_classes=False)
+    listing = read_layout(layout, grid, root, classes=told.classes)
+    listing.notes += notes + possible_groups_note(listing.table, layout, levels, told)
     listing.container = None if isinstance(tree, Folder) else tree
     return listing
 
@@ -88,7 +90,9 @@ def read_label_table(
     told = Instructions(given, before, groups, classes, f"`columns.group={NONE}`")
     layout, grid, notes = _proposed(path, finder or Finder(), told, read_labels)
     if given.group:  # it may name a level. Unasked, folders never replace a cache's groups
-        layout = with_groups(layout, _levels(grid.paths, path), grid.paths, told, ask=False)
+        layout = with_groups(
+            layout, _levels(grid.paths, path), grid, told, folders_are_classes=False
+        )
     listing = read_layout(layout, grid, path.parent, classes=classes, keep_set_aside=True)
     if not {*layout.label, *layout.split, *layout.group} <= {"label", "split", "group"}:
         notes.append(describe(layout))
@@ -108,9 +112,8 @@ def _proposed(
 ) -> tuple[Layout, Grid, list[str]]:
     """A table's layout, its cells with the files' own paths, and notes."""
     grid = load_grid(path, finder, told.given.path, told.before.path)
-    for role in ("label", "split"):  # in a table, only the groups may be a level of folders
-        if getattr(told.given, role) not in (None, "", NONE) and told.levels(role):
-            grid.require(told.said(role))
+    if told.given.split:  # in a table, only the groups may be a level of folders
+        grid.require(told.given.split)
     column = path_column(grid, finder, told.given.path, told.before.path)
     layout = propose_columns(grid, column, told, with_labels)
     if not layout.label and (told.given.label or not other_columns(grid, layout)):

@@ -21,11 +21,21 @@ PATH_NAMES = {
     ),
 }
 LABEL_NAMES = {
-    *("labels", "cls", "dx", "diagnosis", "finding", "findings", "findinglabels", "target"),
+    *(
+        "label",
+        "labels",
+        "cls",
+        "dx",
+        "diagnosis",
+        "finding",
+        "findings",
+        "findinglabels",
+        "target",
+    ),
     *("species", "breed", "grade", "level", "tags", "labelname", "labelid", "choice"),
     *(word + rest for word in ("class", "category") for rest in ("", "id", "name", "label")),
 }
-KNOWN_NAMES = {"label", "split", "group", *LABEL_NAMES}
+KNOWN_NAMES = {"split", "group", *LABEL_NAMES}
 NAMES_AN_IMAGE = re.compile(f'({"|".join(map(re.escape, IMAGE_SUFFIXES))})["?]', re.IGNORECASE)
 
 

@@ -83,8 +83,8 @@ class Grid:
 
     def find(self, name: str) -> str | None:
         """The column of that name, or else the one that differs only in case or punctuation."""
-        alike = [found for found in self.columns if folded(found) == folded(name)]
-        matches = [name] if name in self.columns else alike
+        alike = (found for found in self.columns if folded(found) == folded(name))
+        matches = [name] if name in self.columns else list(alike)
         if len(matches) > 1 or self.repeated.intersection(matches):
             raise FeatcacheError(f"{self.where} has two columns named {name!r}. Remove one.")
         return matches[0] if matches else None

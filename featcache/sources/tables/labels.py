@@ -135,7 +135,8 @@ def findings_in_cells(
         cell: _parts(label, labels, classes) if label else Findings(is_gap=True)
         for cell, label in label_of.items()
     }
-    return [findings.get(cell, Findings(is_blank=True)) for cell in cells], notes
+    blank = Findings(is_blank=True)
+    return [findings.get(cell, blank) for cell in cells], notes
 
 
 def cleaned_labels(
