@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -42,6 +43,7 @@ COLOURS = (
 )
 MARKERS = "os^Dv<>PXh*"
 LONGEST_LINE, MOST_LINES = 30, 4
+FOR_AXIS_LABELS, BETWEEN_COLUMNS = 0.6, 0.15  # inches
 
 
 class ShownFigure(Figure):
@@ -99,7 +101,7 @@ def wrapped(names: Sequence[str]) -> list[str]:
     """Each name whole, on several lines. Only an absurdly long one is cut, and then numbered."""
     shown = []
     for number, name in enumerate(names, 1):
-        lines = textwrap.wrap(name, LONGEST_LINE)
+        lines = [line for given in name.split("\n") for line in textwrap.wrap(given, LONGEST_LINE)]
         cut = [*lines[: MOST_LINES - 1], f"… (no. {number})"]
         shown.append("\n".join(lines if len(lines) <= MOST_LINES else cut))
     return shown
@@ -112,9 +114,11 @@ def most_lines(shown: Sequence[str]) -> int:
 def panels(
     count: int, width: float, height: float, per_row: int = 4, **sharing: Any
 ) -> tuple[Figure, list[Axes]]:
+    """A figure of `count` panels, each of about that `width` and `height` in inches."""
     columns = min(count, per_row)
-    rows = -(-count // columns)
-    figure = ShownFigure(figsize=(width * columns + 1.6, height * rows + 0.3), layout="constrained")
+    rows = math.ceil(count / columns)
+    size = width * columns + FOR_AXIS_LABELS, height * rows + FOR_AXIS_LABELS / 2
+    figure = ShownFigure(figsize=size, layout="constrained")
     cells = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
     for spare in cells[count:]:
         spare.set_axis_off()
@@ -122,6 +126,7 @@ def panels(
 
 
 def side_legend(figure: Figure) -> None:
+    """Add one legend for all panels, along the lower side. The figure grows, so no panel shrinks."""
     entries: dict[str, Any] = {}
     for axes in figure.axes:
         # matplotlib's own search would skip a name that starts with an underscore.
@@ -129,4 +134,16 @@ def side_legend(figure: Figure) -> None:
         entries |= {
             name: each for each in drawn if not (name := str(each.get_label())).startswith("_child")
         }
-    figure.legend(list(entries.values()), list(entries), loc="outside right upper")
+    if not entries:
+        return
+    handles, names = list(entries.values()), wrapped(list(entries))
+
+    in_one_column = figure.legend(handles, names)
+    column_width = in_one_column.get_window_extent().width / figure.dpi + BETWEEN_COLUMNS
+    in_one_column.remove()
+    width, height = figure.get_size_inches()
+    columns = max(int(width / column_width), 1)
+
+    legend = figure.legend(handles, names, loc="outside lower center", ncols=columns)
+    legend_height = legend.get_window_extent().height / figure.dpi
+    figure.set_size_inches(max(width, column_width), height + legend_height)
