@@ -48,11 +48,6 @@ class Listing:
     def labels(self) -> list[str]:
         return list(self.table.classes)
 
-    @property
-    def label_columns(self) -> list[str]:
-        """The source's names for the columns that gave the labels."""
-        return self.layout.label_columns if self.layout else []
-
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:
     """At most `count` of the items, taken evenly from first to last."""

@@ -291,8 +291,10 @@ def test_other_folders_in_a_tables_paths_are_pointed_out_and_classes_are_not(tmp
     table = write(tmp_path / "t.csv", ["path", "label"], rows)
     assert "`columns.group=2`" in read(table).notes[0]
     assert list(read(table, group="2").table.group) == ["C1", "C2", "C3"]
-    with pytest.raises(FeatcacheError, match=r"finds no folders.*`columns.group=2`"):
-        read(table, groups="folders")
+    assert list(read(table, groups="folders").table.group) == ["C1", "C2", "C3"]
+    deeper = [(f"day{at}/{path}", label) for at, (path, label) in enumerate(rows)]
+    with pytest.raises(FeatcacheError, match=r"finds no folders.*`columns.group=3`"):
+        read(write(table, ["path", "label"], deeper), groups="folders")
     listing = read(write(table, ["path", "label"], [("p16/x.png", "a"), ("p53/x.png", "b")]))
     assert not any(listing.table.group) and not listing.notes
 
@@ -316,7 +318,7 @@ def test_placeholders_for_a_patient_are_counted(tmp_path):
     for named in ({}, {"group": "site+patient"}):
         listing = read(table, **named)
         assert [bool(group) for group in listing.table.group] == [True, *[False] * 4, True]
-        assert "4 rows have no patient" in listing.notes[0] and "'#N/A'" in listing.notes[0]
+        assert "4 images have no patient" in listing.notes[0] and "'#N/A'" in listing.notes[0]
 
 
 def class_folders(root):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from featcache.errors import DamagedFileError, FeatcacheError, name_some
 from featcache.records import Columns, Layout, SourceOptions
 from featcache.sources.formats import TABLE_SUFFIXES, suffix_of
-from featcache.sources.layouts.columns import go_together, propose_columns
+from featcache.sources.layouts.columns import go_together, propose_columns, unread_columns_note
 from featcache.sources.layouts.contents import Contents, contents_of
 from featcache.sources.layouts.files import PAPERWORK
 from featcache.sources.layouts.groups import possible_groups_note, with_groups
@@ -39,6 +39,7 @@ def list_collection(
     if contents.containers and not told.said("label"):
         require_one_set(listing.table, contents.containers, layout, contents.root)
     listing.notes = [*contents.notes, *listing.notes, *_unread_note(contents, layout)]
+    listing.notes += unread_columns_note(grid, layout)
     if layout.label_columns:
         listing.notes += possible_groups_note(listing.table, layout, levels, told)
     listing.container = contents.storage

@@ -45,8 +45,8 @@ def propose_columns(grid: Grid, path: str, told: Instructions, with_labels: bool
     if told.groups == "none":
         group = []
     elif group is None:
-        is_settled = told.levels("group") is not None or told.groups == "folders"
-        group = [] if is_settled else _group_column(grid, spare, label, told)
+        are_folders = told.levels("group") is not None or told.groups == "folders"
+        group = [] if are_folders else _group_column(grid, spare, label, told)
     return Layout(
         path=path,
         label=[*label],
@@ -69,6 +69,21 @@ def other_columns(grid: Grid, layout: Layout) -> list[str]:
         *layout.group,
     }
     return [name for name in grid.columns if name not in taken and bare(name) not in OWN_COLUMNS]
+
+
+def unread_columns_note(grid: Grid, layout: Layout) -> list[str]:
+    """A note that names the columns that may hold labels, and that the layout passes over."""
+    others = other_columns(grid, layout)
+    if layout.label:
+        named = [name for name in others if bare(name) in LABEL_NAMES or "label" in bare(name)]
+        marked = [name for name in others if is_class_column(grid.columns[name])]
+        others = list(dict.fromkeys(named + marked if len(marked) > 1 else named))
+    if not others:
+        return []
+    return [
+        f"Not taking labels from the columns {name_some(others, 12)}. To do so, name one, as in "
+        f"`columns.label={others[0]}`."
+    ]
 
 
 def go_together(ours: Sequence[str], theirs: Sequence[str]) -> bool:

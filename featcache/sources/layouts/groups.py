@@ -25,6 +25,11 @@ def with_groups(
 
     Where the `folders_are_classes`, any others inside them need a meaning, or else a question.
     """
+    if told.groups == "folders" and (layout.group or told.given.group):
+        raise FeatcacheError(
+            f"{levels.where}: `groups=folders` cannot apply, since the groups are named by "
+            f"{name_some(layout.group or [told.given.group])}. Pass `groups=auto`."
+        )
     if layout.group or told.groups == "none":
         return layout
     if (said := told.levels("group")) is not None:
@@ -38,7 +43,7 @@ def with_groups(
     inside_class = [at for at in free if at > class_level] if folders_are_classes else []
     for level in free:
         plain = NUMBERED_UNIT if level in inside_class else NAMED_UNIT
-        is_insisted_on = told.groups == "folders" and level in inside_class
+        is_insisted_on = told.groups == "folders" and (level in inside_class or free == [level])
         is_plain = all(map(plain.fullmatch, _units_at(levels, level)))
         if (is_insisted_on or is_plain) and not _only_sorts_patients(levels, level):
             return levels.counted_in(layout.but(group=[level]))

@@ -9,11 +9,9 @@ import numpy as np
 
 from featcache.errors import FeatcacheError, name_some
 from featcache.records import Columns, Layout
-from featcache.sources.layouts.columns import other_columns
 from featcache.sources.layouts.levels import steps_to
 from featcache.sources.listing import Listing
-from featcache.sources.names import bare, is_code, readable, split_in, split_named
-from featcache.sources.tables.column_names import LABEL_NAMES
+from featcache.sources.names import is_code, readable, split_in, split_named
 from featcache.sources.tables.grid import ABSENT, Grid
 from featcache.sources.tables.labels import GAP, NOT_KNOWN, RowLabels, labels_in
 from featcache.table.spelling import comparable, visible
@@ -64,7 +62,7 @@ def read_layout(
     if (lacks_path := table.labelled & (table.path == "")).any():
         line = grid.lines[int(lacks_path.argmax())]
         raise FeatcacheError(f"{grid.where}, line {line}: a label with no path.")
-    notes = [*labels.notes, *group_notes, *_unread_labels(grid, layout)]
+    notes = [*labels.notes, *group_notes]
     set_aside = np.array(labels.set_aside, bool)
     if set_aside.any():
         fate = "No label for" if keep_set_aside else "Left out"
@@ -144,13 +142,13 @@ class _Cells:
         if not self._layout.group:
             return [""] * len(self._grid), []
         rows = list(zip(*map(self.at, self._layout.group), strict=True))
-        nobody = {cell for cell in {cell for row in rows for cell in row} if not comparable(cell)}
+        names = {cell for row in rows for cell in row}
+        nobody = {name for name in names if not comparable(name)}
         groups = ["+".join(map(unguarded, row)) if nobody.isdisjoint(row) else "" for row in rows]
-        has_column = str in map(type, self._layout.group)
-        if not (nobody - {""} or (nobody and has_column and any(groups))):
+        if not nobody or names == {""}:
             return groups, []
         return groups, [
-            f"{groups.count(''):,} rows have no patient or scene, but {name_some(sorted(nobody))}. "
+            f"{groups.count(''):,} images have no patient or scene, but {name_some(sorted(nobody))}. "
             "They are in no group, so nothing keeps them on one side of a split."
         ]
 
@@ -195,16 +193,3 @@ def _wording(grid: Grid, layout: Layout, labels: Sequence[str]) -> dict[str, str
         return {}
     names = dict(zip(labels, grid.columns[layout.wording], strict=True))
     return {code: readable(name) for code, name in names.items() if code and not is_code(name)}
-
-
-def _unread_labels(grid: Grid, layout: Layout) -> list[str]:
-    """A note on the columns that may hold labels, and that the layout passes over."""
-    others = other_columns(grid, layout)
-    if layout.label:
-        others = [name for name in others if bare(name) in LABEL_NAMES or "label" in bare(name)]
-    if not others:
-        return []
-    return [
-        f"Not taking labels from the columns {name_some(others, 12)}. To do so, name one, as in "
-        f"`columns.label={others[0]}`."
-    ]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from featcache.errors import FeatcacheError, UnreadableImageError, name_some
 from featcache.records import Columns, GroupSource, Layout, SourceOptions
-from featcache.sources.layouts.columns import other_columns, propose_columns
+from featcache.sources.layouts.columns import other_columns, propose_columns, unread_columns_note
 from featcache.sources.layouts.files import excluded, sort_files
 from featcache.sources.layouts.groups import possible_groups_note, with_groups
 from featcache.sources.layouts.instructions import NONE, Instructions
@@ -61,7 +61,8 @@ def list_table(path: Path, tree: Tree, options: SourceOptions, told: Instruction
     grid, levels = grid.with_paths(paths), _levels(paths, path)
     layout = with_groups(layout, levels, grid, told, folders_are_classes=False)
     listing = read_layout(layout, grid, root, classes=told.classes)
-    listing.notes += notes + possible_groups_note(listing.table, layout, levels, told)
+    listing.notes += notes + unread_columns_note(grid, layout)
+    listing.notes += possible_groups_note(listing.table, layout, levels, told)
     listing.container = None if isinstance(tree, Folder) else tree
     return listing
 
@@ -96,8 +97,7 @@ def read_label_table(
     listing = read_layout(layout, grid, path.parent, classes=classes, keep_set_aside=True)
     if not {*layout.label, *layout.split, *layout.group} <= {"label", "split", "group"}:
         notes.append(describe(layout))
-    notes = [*notes, *listing.notes] if read_labels else notes
-    return replace(listing, notes=notes, to_fill_in=bool(grid.find("guess")))
+    return replace(listing, notes=notes + listing.notes, to_fill_in=bool(grid.find("guess")))
 
 
 def listed_paths(path: Path, given: str | None, finder: Finder) -> tuple[list[str], list[str]]:
