@@ -132,9 +132,9 @@ def with_earlier_cells(listed: Table, earlier: Table, facts: Mapping[str, FileFa
 
     A file is known by its hash or, until it has been read, by its path.
     """
-    empty = [name for name, cells in earlier.cells.items() if not any(cells)]
-    carried = earlier.without([*listed.cells, *empty])
-    if not carried.cells:
+    empty = [name for name in earlier.column_names if not any(earlier.column(name))]
+    carried = earlier.without([*listed.column_names, *empty])
+    if not carried.column_names:
         return listed
     hashes = np.array([facts[path].sha256 if path in facts else "" for path in listed.path], object)
     by_path, by_hash = rows_of(listed.path, earlier.path), rows_of(hashes, earlier.sha256)

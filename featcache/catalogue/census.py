@@ -79,7 +79,7 @@ def take_census(images: Table, classes: list[ClassName], skipped: list[Skipped])
         },
         unlabelled=int((images.label == UNLABELLED).sum()),
         groups=len(set(images.patient) - {""}),
-        columns={name: len(set(cells) - {""}) for name, cells in images.columns.items()},
+        columns={name: len(set(images.column(name)) - {""}) for name in images.columns},
         copies=len(images) - len(set(images.sha256)),
         twins=[path for _, path in sorted(zip(twins.picture, twins.path, strict=True))],
         conflicts=sorted(conflicts),

@@ -8,8 +8,11 @@ from featcache.errors import FeatcacheError, name_some
 from featcache.sources.listing import is_absolute
 from featcache.table.table import Table
 
+# The source's own cells in a column called `label`. They differ from the labels under `finding`.
+TYPED_LABELS = "label.1"
 
-def with_kept_columns(images: Table, offered: Collection[str], asked: Collection[str]) -> Table:
+
+def with_kept_columns(images: Table, offered: Collection[str], asked: Collection[object]) -> Table:
     """Judge the `offered` columns, which are the source's. Any other was kept by an earlier run.
 
     One is kept if it was `asked` for, or has at most half as many different values as there are
@@ -18,7 +21,9 @@ def with_kept_columns(images: Table, offered: Collection[str], asked: Collection
     units = len(np.unique(images.units())) if offered else 0
 
     def is_kept(name: str) -> bool:
-        values = set(images.columns[name]) - {""}
+        if name == TYPED_LABELS and "label" in asked:
+            return not np.array_equal(images.column(name), images.label_names)
+        values = set(images.column(name)) - {""}
         describes = 0 < len(values) <= units / 2
         return (name in asked or describes) and not any(map(is_absolute, values))
 
@@ -37,3 +42,16 @@ def require_keepable(names: Collection[str], table: Table, where: object) -> Non
             f"`keep_columns` names {name_some(private)}, which holds absolute paths. A cache never "
             "says where it was made."
         )
+
+
+def column_report(images: Table, source: Table) -> list[str]:
+    """Which of the source's columns the cache keeps, and which it leaves."""
+    lines = []
+    if images.columns:
+        lines.append(f"Keeping the columns {name_some(images.columns, 20)}.")
+    if left := [name for name in source.columns if name not in (*images.columns, TYPED_LABELS)]:
+        lines.append(
+            f"Leaving out the columns {name_some(left, 20)}. To keep one that names nobody, pass it "
+            "with `keep_columns`."
+        )
+    return lines

@@ -9,24 +9,25 @@ from pathlib import Path
 from featcache import home
 from featcache.catalogue.catalogue import Catalogue
 from featcache.catalogue.census import Census, take_census
-from featcache.errors import FeatcacheError, name_some
-from featcache.extraction import options
+from featcache.catalogue.columns import column_report, require_keepable
+from featcache.errors import FeatcacheError
+from featcache.extraction import options as settle
+from featcache.extraction.build import Builder
 from featcache.extraction.lookahead import report_remarks
+from featcache.extraction.options import Hardware, Options
 from featcache.extraction.plan import Plan
 from featcache.extraction.preview import draw_preview
 from featcache.extraction.shards import find_shard
-from featcache.extraction.unchanged import names_the_same, unchanged_catalogue
 from featcache.limits import MAX_VIEWS, MAX_WORKERS, AnyPath, listed, require_whole
 from featcache.outputs import check_outputs
-from featcache.pixels.reader import Reader
 from featcache.prompts.choose import choose_prompts
-from featcache.prompts.sets import PromptSets
-from featcache.records import Columns, DatasetInfo, GroupSource
-from featcache.rules import Preprocessing, Resize
+from featcache.prompts.sets import require_known_labels
+from featcache.records import Columns, GroupSource
+from featcache.rules import Resize
 from featcache.sources.layouts.reader import describe
 from featcache.sources.source import read_source, wording_notes
 from featcache.store.cache import Cache
-from featcache.typed import Names, classes_in, names_in, numbers_in, pairs_in
+from featcache.typed import Names, classes_in, names_in, pairs_in
 
 log = logging.getLogger(__name__)
 
@@ -137,9 +138,9 @@ def extract(
         {"cache": written, "preview": preview}, [source, *prompt_files], overwrite=overwrite
     )
 
-    with _open_earlier(None if overwrite else target) as earlier:
+    with _open_earlier(target, overwrite) as earlier:
         before = earlier.header if earlier else None
-        said = options.source_options(
+        said = settle.source_options(
             before,
             columns,
             wording,
@@ -147,155 +148,105 @@ def extract(
             keep_masks=keep_masks,
             groups=groups,
             classes=classes_in(classes),
-            keep_columns=names_in(keep_columns),
+            keep_columns=(further_columns := names_in(keep_columns)),
             resize=resize,
         )
         found = read_source(source, Path(root) if root else None, said, columns)
-        if earlier and "label" not in found.listing.table.stated:
-            found.listing.table = found.listing.table.with_classes(
-                [*said.classes, *earlier.classes]
-            )
-            found.listing.wording |= {c.label: c.wording for c in earlier.header.dataset.classes}
-        if unknown := set(wording) - set(found.listing.labels):
-            raise FeatcacheError(
-                f"`wording` names {name_some(sorted(unknown))}, but the labels are "
-                f"{name_some(found.listing.labels, 10)}."
-            )
-        dataset = options.dataset_info(before, found, said, name, modality, train_per_class)
-        sets = choose_prompts(found, dataset.classes, prompt_files, earlier)
+        found = settle.with_earlier_classes(found, said, before)
+        require_known_labels(wording, found.listing.labels)
+        require_keepable(further_columns or (), found.listing.table, source)
+        dataset = settle.dataset_info(before, found, said, name, modality, train_per_class)
+        manifest, recorded = found.manifest, before.encoders if before else []
+        options = Options(
+            output=target,
+            listing=found.listing,
+            dataset=dataset,
+            keep_columns=said.keep_columns,
+            prompts=choose_prompts(found, dataset.classes, prompt_files, earlier),
+            pixels=settle.pixel_rules(before, manifest, bands, range, window),
+            resize=said.resize or (manifest.resize if manifest else None),
+            views=settle.view_info(before, views, test_views, view_area),
+            encoder_names=settle.encoder_names(before, manifest, listed(model)),
+            recorded=recorded,
+            tuned_from=tuned_from or next((e.tuned_from for e in recorded if e.tuned_from), None),
+            hardware=Hardware(device, precision, batch_size, workers),
+            shard=share,
+            overwrite=overwrite,
+            drop_missing=drop_missing,
+        )
     if found.listing.layout:
         log.info(describe(found.listing.layout))
     for note in [*found.listing.notes, *wording_notes(dataset.classes, found, said.wording)]:
         log.warning(note)
-    pixels = options.pixel_rules(
-        before,
-        found.manifest,
-        bands=numbers_in(bands, "bands", int),
-        range=numbers_in(range, "range", float),
-        window=numbers_in(window, "window", float),
-    )
-    view_info = options.view_info(
-        before, views, test_views, numbers_in(view_area, "view_area", float)
-    )
-    names = options.encoder_names(before, found.manifest, listed(model))
-    resize = said.resize or (found.manifest.resize if found.manifest else None)
-    recorded = before.encoders if before else []
-
-    def plan_for(inputs: list[Preprocessing]) -> Plan:
-        reader = Reader(found.listing.storage, pixels, inputs, view_info.recipe)
-        limit = dataset.train_per_class
-        return Plan(
-            found.listing,
-            found.listing.table,
-            reader,
-            view_info,
-            limit,
-            drop_missing,
-            workers,
-            said.keep_columns,
-        )
-
-    is_plain_rerun = not share and precision in (None, "auto") and names_the_same(names, recorded)
-    if before and written and is_plain_rerun:
-        inputs = [encoder.identity.preprocessing for encoder in recorded]
-        if all(resize in (None, each.resize) for each in inputs):
-            with Cache(written) as earlier:
-                catalogue = unchanged_catalogue(earlier, plan := plan_for(inputs), dataset, sets)
-            if catalogue:
-                log.info(f"Encoded 0 images: {written} is up to date.")
-                return _finish_cache(plan, dataset, catalogue, preview, written, 0)
-
-    from featcache.extraction import encoding  # with torch, which takes seconds
-
-    encoders = encoding.Encoders(names, recorded, tuned_from, resize, target)
-    if written is None:
-        plan = plan_for(encoders.inputs)
-        with _open_earlier(None if overwrite else target) as earlier:
-            catalogue = _rehearse(plan, earlier)
-        size = _expected_bytes(plan, catalogue, sets, encoders.layer_widths())
-        return _finish(plan, dataset, catalogue, preview, None, 0, size)
-
-    builder = encoders.builder(
-        written,
-        dataset,
-        sets,
-        pixels,
-        device=device,
-        precision=precision,
-        batch_size=batch_size,
-        overwrite=overwrite,
-    )
-    plan = plan_for([encoder.info.identity.preprocessing for encoder in builder.encoders])
-    catalogue = encoding.build(builder, plan, share)
-    if plan.owns:
-        census = take_census(catalogue.images, dataset.classes, catalogue.skipped)
-        for loss in census.losses() if share and not share.under_torchrun else ():
-            log.warning(loss)
-        return Extraction(None, census, builder.timing.rows, 0)
-    return _finish_cache(plan, dataset, catalogue, preview, written, builder.timing.rows)
+    return _write(options, written, preview) if written else _rehearse(options, preview)
 
 
-def _open_earlier(output: Path | None) -> AbstractContextManager[Cache | None]:
+def _open_earlier(output: Path | None, overwrite: bool) -> AbstractContextManager[Cache | None]:
+    if overwrite or not (output and output.exists() and output.stat().st_size):
+        return nullcontext()
     try:
-        return (
-            Cache(output) if output and output.exists() and output.stat().st_size else nullcontext()
-        )
+        return Cache(output)
     except FeatcacheError as error:
         raise FeatcacheError(f"{error} To replace it, pass `overwrite`.") from None
 
 
-def _rehearse(plan: Plan, earlier: Cache | None) -> Catalogue:
-    paths = plan.wanted(earlier).path
-    plan.look_ahead(paths)
-    plan.read(paths, decode=True)
-    report_remarks(plan.remarks)
-    wanted = plan.wanted(earlier)
-    if earlier:
-        plan.protect(earlier, wanted)
-    return plan.catalogue(wanted)
+def _write(options: Options, output: Path, preview: str | Path | None) -> Extraction:
+    builder = Builder(options, output)
+    catalogue, plan, shard = builder.run(), builder.plan, options.shard
+    if shard and plan.owns:  # another run assembles the cache, and reports on it
+        census = take_census(catalogue.images, options.dataset.classes, catalogue.skipped)
+        if not shard.under_torchrun:
+            log.info("When every shard is done, run the same command without `shard` to assemble.")
+            for loss in census.losses():
+                log.warning(loss)
+        return Extraction(None, census, builder.timing.rows, 0)
+    home.remember_place(f"images:{output.resolve()}", str(options.listing.root.resolve()))
+    census = _report(plan, catalogue, preview)
+    return Extraction(output, census, builder.timing.rows, output.stat().st_size)
 
 
-def _expected_bytes(
-    plan: Plan, catalogue: Catalogue, sets: PromptSets, widths: list[dict[str, int]]
-) -> int:
+def _rehearse(options: Options, preview: str | Path | None) -> Extraction:
+    """A dry run."""
+    from featcache.extraction.encoding import outline  # with torch, which takes seconds
+
+    inputs, widths = outline(options)
+    plan = Plan(options, inputs)
+    with _open_earlier(options.output, options.overwrite) as earlier:
+        paths = plan.wanted(earlier).path
+        plan.look_ahead(paths)
+        plan.read(paths, decode=True)
+        report_remarks(plan.remarks)
+        wanted = plan.wanted(earlier)
+        if earlier:
+            plan.protect(earlier, wanted)
+    catalogue = plan.catalogue(wanted)
+    size = _expected_bytes(plan, catalogue, widths)
+    return Extraction(None, _report(plan, catalogue, preview), 0, size)
+
+
+def _expected_bytes(plan: Plan, catalogue: Catalogue, widths: list[dict[str, int]]) -> int:
     images = catalogue.images
     rows = len(images) + int(plan.view_counts(images).sum())
     row_bytes = sum(2 * width + 4 for layers in widths for width in layers.values())
-    table_bytes = len(images) * (150 + max(map(len, images.path)))
-    sentences = sum(len(found.sentences) for found in sets.values())
+    table_bytes = len(images) * (150 + max(map(len, images.path)) + 8 * len(images.columns))
+    sentences = sum(len(found.sentences) for found in plan.options.prompts.values())
     return rows * row_bytes + table_bytes + sentences * 4 * widths[0]["embedding"]
 
 
-def _finish_cache(
-    plan: Plan,
-    dataset: DatasetInfo,
-    catalogue: Catalogue,
-    preview: str | Path | None,
-    output: Path,
-    encoded: int,
-) -> Extraction:
-    home.remember_place(f"images:{output.resolve()}", str(plan.listing.root.resolve()))
-    return _finish(plan, dataset, catalogue, preview, output, encoded, output.stat().st_size)
-
-
-def _finish(
-    plan: Plan,
-    dataset: DatasetInfo,
-    catalogue: Catalogue,
-    preview: str | Path | None,
-    output: Path | None,
-    encoded: int,
-    size: int,
-) -> Extraction:
+def _report(plan: Plan, catalogue: Catalogue, preview: str | Path | None) -> Census:
+    """Draw the preview, and tell the user what was found."""
+    options, images = plan.options, catalogue.images
     if preview:
-        with_views = plan.views.per_training_image > 0
-        draw_preview(Path(preview), catalogue.images, dataset.labels, plan.reader, with_views)
-    if plan.reader.rules.version == 1 and not plan.all_ordinary:
+        with_views = options.views.per_training_image > 0
+        draw_preview(Path(preview), images, options.dataset.labels, plan.reader, with_views)
+    if options.pixels.version == 1 and not plan.all_ordinary:
         log.warning(
             "This cache keeps the pixel rules of featcache 0.1, which misread some DICOM, TIFF and "
             "16-bit files. `overwrite` encodes it again under today's."
         )
-    census = take_census(catalogue.images, dataset.classes, catalogue.skipped)
+    for line in column_report(images, options.listing.table):
+        log.info(line)
+    census = take_census(images, options.dataset.classes, catalogue.skipped)
     for finding in [*catalogue.notes, *census.findings()]:
         log.warning(finding)
-    return Extraction(output, census, encoded, size)
+    return census

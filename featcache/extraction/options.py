@@ -2,18 +2,83 @@
 
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from featcache.records import CacheHeader, Columns, DatasetInfo, SourceOptions, ViewInfo
-from featcache.rules import PixelRules
+from featcache.extraction.shards import Shard
+from featcache.prompts.sets import PromptSets
+from featcache.records import (
+    CacheHeader,
+    Columns,
+    DatasetInfo,
+    EncoderInfo,
+    SourceOptions,
+    ViewInfo,
+)
+from featcache.rules import PixelRules, Resize
 from featcache.sources.datasets.manifests import Manifest
+from featcache.sources.listing import Listing
 from featcache.sources.names import folded, readable
 from featcache.sources.source import Source, class_names
 from featcache.textfiles import validated
+from featcache.typed import numbers_in
 
 DEFAULT_MODEL = "ViT-B-16/openai"
+
+
+class Hardware(NamedTuple):
+    """How the work is done. None leaves the choice to featcache."""
+
+    device: str | None
+    precision: str | None
+    batch_size: int | None
+    workers: int | None
+
+
+@dataclass(frozen=True)
+class Options:
+    """What one extraction is to do, settled before it opens any image.
+
+    Attributes:
+        encoder_names: Empty if the `recorded` encoders, which are the earlier cache's, are meant.
+        keep_columns: Columns to keep whatever their values. If it is empty, none is kept.
+    """
+
+    output: Path | None
+    listing: Listing
+    dataset: DatasetInfo
+    keep_columns: list[str] | None
+    prompts: PromptSets
+    pixels: PixelRules
+    resize: Resize | None
+    views: ViewInfo
+    encoder_names: Sequence[str | Path]
+    recorded: Sequence[EncoderInfo]
+    tuned_from: str | None
+    hardware: Hardware
+    shard: Shard | None
+    overwrite: bool
+    drop_missing: bool
+
+    def means_the_recorded_encoders(self) -> bool:
+        """Whether that is plain without loading them."""
+        same_pixels = all(
+            self.pixels == encoder.identity.pixels
+            and self.resize in (None, encoder.identity.preprocessing.resize)
+            for encoder in self.recorded
+        )
+        same_names = bool(self.recorded) and names_the_same(self.encoder_names, self.recorded)
+        return same_names and same_pixels
+
+
+def names_the_same(names: Sequence[str | Path], recorded: Sequence[EncoderInfo]) -> bool:
+    """Never true of a local encoder, whose weights may have been trained further since."""
+    if any(encoder.local or encoder.library == "arrays" for encoder in recorded):
+        return False
+    asked = {str(name).removeprefix("hf-hub:") for name in names if not Path(name).exists()}
+    held = {encoder.name.removeprefix("hf-hub:") for encoder in recorded}
+    return not names or (asked == held and len(names) == len(recorded))
 
 
 def given(**options: Any) -> dict[str, Any]:
@@ -34,13 +99,28 @@ def source_options(
     return validated(SourceOptions, options, "The source's options")
 
 
+def with_earlier_classes(source: Source, said: SourceOptions, before: CacheHeader | None) -> Source:
+    """A source that says nothing of labels leaves the cache's classes as they are."""
+    listing = source.listing
+    if before is None or "label" in listing.table.stated:
+        return source
+    table = listing.table.with_classes([*said.classes, *before.dataset.labels])
+    wording = listing.wording | {name.label: name.wording for name in before.dataset.classes}
+    return replace(source, listing=replace(listing, table=table, wording=wording))
+
+
 def pixel_rules(
-    before: CacheHeader | None, manifest: Manifest | None, **options: Any
+    before: CacheHeader | None, manifest: Manifest | None, bands: Any, range: Any, window: Any
 ) -> PixelRules:
-    rules = (
-        before.encoder.identity.pixels if before else manifest.pixels if manifest else PixelRules()
+    rules = manifest.pixels if manifest else PixelRules()
+    if before:
+        rules = before.encoder.identity.pixels
+    changes = given(
+        bands=numbers_in(bands, "bands", int),
+        range=numbers_in(range, "range", float),
+        window=numbers_in(window, "window", float),
     )
-    return validated(PixelRules, rules.model_dump() | given(**options), "The pixel rules")
+    return validated(PixelRules, rules.model_dump() | changes, "The pixel rules")
 
 
 def view_info(
@@ -48,7 +128,7 @@ def view_info(
 ) -> ViewInfo:
     info = (before.views if before else ViewInfo()).model_dump()
     info |= given(per_training_image=views, per_test_image=test_views)
-    info["recipe"] |= given(area=area)
+    info["recipe"] |= given(area=numbers_in(area, "view_area", float))
     return validated(ViewInfo, info, "The views")
 
 

@@ -1,7 +1,7 @@
 """What a cache should hold, and what has been learnt so far of the source's files."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
 
 import numpy as np
 
@@ -17,11 +17,10 @@ from featcache.catalogue.catalogue import (
 from featcache.catalogue.columns import with_kept_columns
 from featcache.errors import FeatcacheError, name_some
 from featcache.extraction.lookahead import look_ahead, require_rules
+from featcache.extraction.options import Options
 from featcache.extraction.stream import Timing, encode_files
 from featcache.pixels.reader import Reader, Reading, Request
-from featcache.records import ViewInfo
-from featcache.rules import CLEAN
-from featcache.sources.listing import Listing
+from featcache.rules import CLEAN, Preprocessing
 from featcache.store.cache import Cache
 from featcache.store.parts import RowKey
 from featcache.table.table import Table, check_splits, member
@@ -34,7 +33,7 @@ class Plan:
     """Tracks which of a source's files still need reading or encoding.
 
     Attributes:
-        listed: The source's table.
+        inputs: Each encoder's.
         owns: In a shard, whether a path is its own. Losses are judged by the run that assembles.
         facts, faults: What this run has seen of each file.
         recorded: Facts from earlier runs, which count once the file is found unchanged.
@@ -42,14 +41,8 @@ class Plan:
         all_ordinary: Whether every picture that this run has decoded was an ordinary 8-bit one.
     """
 
-    listing: Listing
-    listed: Table
-    reader: Reader
-    views: ViewInfo
-    train_per_class: int | None
-    drop_missing: bool
-    workers: int | None
-    keep_columns: list[str] | None
+    options: Options
+    inputs: InitVar[list[Preprocessing]]
     owns: Callable[[str], bool] | None = None
     facts: dict[str, FileFacts] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
@@ -57,17 +50,23 @@ class Plan:
     remarks: dict[str, str] = field(default_factory=dict)
     all_ordinary: bool = True
 
+    def __post_init__(self, inputs: list[Preprocessing]) -> None:
+        options = self.options
+        self.listing, self.listed = options.listing, options.listing.table
+        self.reader = Reader(self.listing.storage, options.pixels, inputs, options.views.recipe)
+
     def wanted(self, earlier: Cache | None) -> Table:
         """The source's files, with what `earlier` knows of them, cut to `train_per_class`."""
-        if self.train_per_class:  # which images come first in a class depends on every file's hash
+        per_class = self.options.dataset.train_per_class
+        if per_class:  # which images come first in a class depends on every file's hash
             self.read(self.listed.path, decode=False)
         table = self.listed
         if earlier:
             table = with_earlier_cells(table, earlier.images, self.facts)
-        if not self.train_per_class:
+        if not per_class:
             return table
         images = self._catalogue_of(table).images
-        return first_per_class(table, images, self.train_per_class, self._undecodable)
+        return first_per_class(table, images, per_class, self._undecodable)
 
     def read(self, paths: Iterable[str], *, decode: bool) -> None:
         """Learn the facts of those files, and encode nothing."""
@@ -76,7 +75,9 @@ class Plan:
             for path in dict.fromkeys(paths)
             if not self._is_settled(path, decode)
         ]
-        for reading in encode_files(self.reader, requests, [], [], self.workers, Timing()):
+        for reading in encode_files(
+            self.reader, requests, [], [], self.options.hardware.workers, Timing()
+        ):
             assert isinstance(reading, Reading)
             self.note(reading)
 
@@ -119,9 +120,10 @@ class Plan:
 
     def view_counts(self, images: Table) -> np.ndarray:
         """How many views each image gets. With no splits, any may be trained on or scored."""
+        views = self.options.views
         scored = ~images.labelled | images.in_split(images.test_split) | images.in_split("")
-        for_training = np.where(images.training, self.views.per_training_image, 0)
-        return np.asarray(np.maximum(for_training, np.where(scored, self.views.per_test_image, 0)))
+        for_training = np.where(images.training, views.per_training_image, 0)
+        return np.asarray(np.maximum(for_training, np.where(scored, views.per_test_image, 0)))
 
     def catalogue(self, wanted: Table) -> Catalogue:
         """The cache's table, once every file has been read."""
@@ -145,7 +147,7 @@ class Plan:
                 f"{earlier.path} holds another data set ({earlier.header.dataset.name}), with none of "
                 "these images. Choose another output, or pass `overwrite`."
             )
-        if len(gone) > FEW_ROWS and not self.drop_missing:
+        if len(gone) > FEW_ROWS and not self.options.drop_missing:
             raise FeatcacheError(
                 f"{len(gone):,} of the {len(earlier.images):,} images in {earlier.path} are no "
                 f"longer listed or readable ({name_some(gone, 3)}). The cache is unchanged. Check "
@@ -168,9 +170,11 @@ class Plan:
         ]
 
     def _with_kept_columns(self, images: Table) -> Table:
-        if self.keep_columns == []:
+        if self.options.keep_columns == []:
             return images.without(images.columns)
-        return with_kept_columns(images, self.listed.columns, self.keep_columns or ())
+        label_columns = self.listing.layout.label if self.listing.layout else []
+        asked = [*(self.options.keep_columns or ()), *label_columns]
+        return with_kept_columns(images, self.listed.columns, asked)
 
     def _catalogue_of(self, table: Table) -> Catalogue:
         return catalogue_of(table, self.facts, self.faults, self.listing.takes_patient_ids)

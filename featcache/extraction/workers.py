@@ -89,10 +89,13 @@ class _Processes:
         assert child.stdout
         readings: list[Reading] = []
         try:
-            child.stdin.write(self._reader * is_new + pickle.dumps(task))
+            child.stdin.write((self._reader if is_new else b"") + pickle.dumps(task))
             child.stdin.flush()
             for _ in task:  # an answer for each file, so that a death names its file
-                readings.append(pickle.load(child.stdout))
+                answer = pickle.load(child.stdout)
+                if isinstance(answer, FeatcacheError):
+                    raise answer
+                readings.append(answer)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise self._death(child, task[len(readings)].path) from None
         return readings
@@ -155,8 +158,16 @@ def _serve() -> None:
         reader = pickle.load(questions)
         while True:
             for request in pickle.load(questions):
-                pickle.dump(reader.read(request), answers, protocol=5)
+                pickle.dump(_answer(reader, request), answers, protocol=5)
                 answers.flush()
+
+
+def _answer(reader: Reader, request: Request) -> Reading | FeatcacheError:
+    """An error that stops the run, such as a damaged archive, is for the main process to raise."""
+    try:
+        return reader.read(request)
+    except FeatcacheError as error:
+        return error
 
 
 if __name__ == "__main__":

@@ -13,11 +13,11 @@ from featcache.labels.names import same_but_for_case
 from featcache.labels.tables import LabelsTable, laid_over, read_labels
 from featcache.limits import MAX_CLASSES, AnyPath, listed, refuse_past
 from featcache.records import Columns
-from featcache.sources.tables.labels import NOT_KNOWN, labels_in
+from featcache.sources.tables.labels import labels_in
 from featcache.store.cache import Cache, ClassTexts
 from featcache.store.patients import in_own_naming
-from featcache.table.spelling import natural_order, visible
-from featcache.table.table import UNLABELLED, Table, check_splits, member
+from featcache.table.spelling import loosely, natural_order
+from featcache.table.table import NO_ENTRY, UNLABELLED, Table, check_splits, member
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +72,8 @@ def texts_for(cache: Cache, images: Table, target: str | None) -> ClassTexts:
 
 def column_named(images: Table, name: str, where: object) -> str:
     """The table's own name for a column, or an error that lists them."""
-    names = [known for known, cells in images.cells.items() if any(cells)]
-    if found := same_but_for_case(name, list(images.cells)):
+    names = [known for known in images.column_names if any(images.column(known))]
+    if found := same_but_for_case(name, images.column_names):
         return found
     raise FeatcacheError(
         f"{where} has no column {name!r}. It has {name_some(names, VALUES_LISTED) or 'none'}. Bring "
@@ -144,7 +144,7 @@ def _values_meant(wanted: object, present: set[str], where: str) -> Iterable[str
     """Those of a column's values that were asked for, whatever their case, and 2.0 as well as 2."""
 
     def plain(value: object) -> str:
-        return re.sub(r"^(-?\d+)\.0+$", r"\1", visible(str(value)).strip().casefold())
+        return re.sub(r"^(-?\d+)\.0+$", r"\1", loosely(str(value)))
 
     known = set(map(plain, present))
     if isinstance(wanted, str) and plain(wanted) not in known:  # a value may hold a comma itself
@@ -159,12 +159,22 @@ def _values_meant(wanted: object, present: set[str], where: str) -> Iterable[str
 def _labelled_by(images: Table, column: str, choice: Columns, cache_path: Path) -> Table:
     """The table with that column's values as its only labels and classes."""
     where = f"{cache_path}, column {column!r}"
-    cells = [cell or NOT_KNOWN for cell in images.column(column)]
-    labels, _, notes = labels_in({column: cells}, choice, where)
+    cells = [cell or NO_ENTRY for cell in images.column(column)]
+    if choice.finding and column in images.columns:  # there, an empty cell is a healthy image
+        cells = list(images.columns[column])
+    settled = images.classes if column == "label" else ()
+    labels, _, notes = labels_in({column: cells}, choice, where, settled)
     for note in notes:
         log.warning(f"{where}: {note}")
     images = images.with_cells(label=labels).with_classes(())
     refuse_past(MAX_CLASSES, len(images.classes), "classes", where)
+    spellings: dict[str, str] = {}
+    for label in images.classes:
+        if (first := spellings.setdefault(loosely(label), label)) != label and label not in settled:
+            raise FeatcacheError(
+                f"{where}: {first!r} and {label!r} differ only in case or spacing. Spell them alike, "
+                "in a table of `labels`."
+            )
     return images
 
 

@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -149,6 +150,9 @@ def _matched(top: Table, images: Table, where: Path) -> tuple[Table, np.ndarray]
     if not unclear:
         return top, rows
     ours = list(zip(images.path, *map(images.column, roles), strict=True))
-    if unlike := unclear & {path for path, *_ in set(theirs) ^ set(ours)}:
+    # One that is set aside, as under `several=drop`, has no row in the cache.
+    with_label = set(compress(theirs, top.labelled)) if "label" in roles else set(theirs)
+    unmatched = (set(ours) - set(theirs)) | (with_label - set(ours))
+    if unlike := unclear & {path for path, *_ in unmatched}:
         raise FeatcacheError(f"{where} lists {min(unlike)} twice, with different values.")
     return top, np.where(member(images.path, unclear), rows_of(ours, theirs), rows)

@@ -8,7 +8,7 @@ from pathlib import Path
 from featcache.devices import pick_device
 from featcache.encoder.loading import load_text_tower
 from featcache.encoder.text import TextTower
-from featcache.errors import FeatcacheError, name_some
+from featcache.errors import FeatcacheError
 from featcache.labels.choice import table_for
 from featcache.labels.names import same_but_for_case
 from featcache.limits import MAX_CLASSES, listed, refuse_past, require_within
@@ -18,7 +18,13 @@ from featcache.prompts.files import read_prompt_argument, read_prompt_file
 from featcache.prompts.llm.backends import open_backend
 from featcache.prompts.llm.bootstrap import bootstrap
 from featcache.prompts.llm.questions import DESCRIPTION_QUESTIONS, confusable_pairs
-from featcache.prompts.sets import DEFAULT_PROMPTS, PromptSets, prompt_sets, stored_sets
+from featcache.prompts.sets import (
+    DEFAULT_PROMPTS,
+    PromptSets,
+    prompt_sets,
+    require_known_labels,
+    stored_sets,
+)
 from featcache.records import ClassName
 from featcache.sources.names import readable
 from featcache.sources.source import check_spelling
@@ -83,7 +89,9 @@ def add_prompts(
     with Cache(path) as opened:
         earlier = opened.texts
         if target is not None:
-            target = same_but_for_case(target, [*opened.images.cells, *opened.targets]) or target
+            target = (
+                same_but_for_case(target, [*opened.images.column_names, *opened.targets]) or target
+            )
             earlier = opened.targets.get(target, ClassTexts())
             added = added or list(table_for(opened, target=target).classes)
         names = _with_classes(earlier.classes, added, words, path)
@@ -129,10 +137,7 @@ def _with_classes(
     labels = list(dict.fromkeys([*wording, *added]))
     if not labels:
         raise FeatcacheError(f"{path} has no classes to write prompts for. Name `classes`.")
-    if unknown := set(words) - set(labels):
-        raise FeatcacheError(
-            f"`wording` names {name_some(sorted(unknown))}, but the labels are {name_some(labels, 10)}."
-        )
+    require_known_labels(words, labels)
     wording |= words
     refuse_past(MAX_CLASSES, len(labels), "classes", path)
     check_spelling(labels, path, settled=wording)

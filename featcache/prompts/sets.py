@@ -70,6 +70,26 @@ def stored_sets(
     return sets
 
 
+def are_stored(sets: PromptSets, texts: ClassTexts) -> bool:
+    """Whether `texts` holds just these sets. How many sentences are cut follows from them."""
+    if texts.sets.keys() != sets.keys():
+        return False
+    for name, held in texts.sets.items():
+        info = texts.infos[name]
+        if sets[name].info.model_copy(update={"cut": info.cut}) != info:
+            return False
+        if sets[name].sentences != list(zip(held.sentence, held.label, held.confuser, strict=True)):
+            return False
+    return True
+
+
+def require_known_labels(wording: Iterable[str], labels: Sequence[str]) -> None:
+    if unknown := set(wording) - set(labels):
+        raise FeatcacheError(
+            f"`wording` names {name_some(sorted(unknown))}, but the labels are {name_some(labels, 10)}."
+        )
+
+
 class _ClassFinder:
     def __init__(self, classes: Sequence[ClassName]) -> None:
         self._classes = classes

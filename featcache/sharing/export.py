@@ -107,7 +107,7 @@ def _shared_contents(cache: Cache, header: CacheHeader, images: Table, views: bo
     targets = {
         column: replace(texts, infos=_without_authors(texts.infos))
         for column, texts in cache.targets.items()
-        if column in images.cells and header.encoder.has_text
+        if column in images.column_names and header.encoder.has_text
     }
     return Contents(
         header,

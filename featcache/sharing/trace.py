@@ -82,12 +82,14 @@ class Trace(NamedTuple):
         found, rows = named.take(rows != NO_ROW), rows[rows != NO_ROW]
         units_now = set(zip(found.patient, images.units()[rows], strict=True))
         is_parted = len(units_now) > len(set(found.patient))
-        has_no_groups = len(named) > 0 and not any(images.patient)
         if self.regrouped.any():
             now = zip(images.sha256, own_ids(images), strict=True)
             same_names = member(zip(found.sha256, own_ids(found), strict=True), now).all()
-            are_lacking = has_no_groups or is_parted or (same_key and not same_names)
+            no_table_now = np.array_equal(images.patient, coded_groups(cache, cache.images)[0])
+            has_gaps = no_table_now and (images.patient[images.labelled] == "").any()
+            are_lacking = has_gaps or is_parted or (same_key and not same_names)
         else:  # a model of format 2 does not say where its groups came from
+            has_no_groups = len(named) > 0 and not any(images.patient)
             are_lacking = self.is_from(images) and (has_no_groups or is_parted)
         if are_lacking:
             raise FeatcacheError(

@@ -116,7 +116,8 @@ class Cache(Container):
         images = self.images
         columns = {"path": images.path, "label": self.label_names()}
         columns |= {"split": images.split, "group": images.group, "sha256": images.sha256}
-        return pd.DataFrame(columns | dict(images.columns)).replace("", np.nan)
+        columns |= {name: images.column(name) for name in images.columns}
+        return pd.DataFrame(columns).replace("", np.nan)
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The labelled images of every split, in the order of `table`, for scikit-learn.

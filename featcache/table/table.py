@@ -15,6 +15,8 @@ from featcache.table.twins import FINGERPRINT_BYTES, components, first_twins
 
 UNLABELLED = -1
 NO_ROW = -1
+# In place of a descriptive cell that no table gave. An empty cell may say something: "no finding".
+NO_ENTRY = "(no entry)"
 SPLITS = ("train", "val", "test")
 ROLES = ("label", "split", "group")
 OWN_NAMES = ("path", *ROLES, "sha256")
@@ -32,7 +34,7 @@ class Table:
 
     Attributes:
         label: A number among the `classes`, or UNLABELLED. `label_names` has them as text.
-        columns: The descriptive columns, such as sex or site, as text.
+        columns: The descriptive columns, such as sex or site, as text or NO_ENTRY.
         stated: Those of label, split and group that the table speaks of, even to say "none".
         sha256, fingerprint: Empty, and zeros, until the files have been read.
         picture: The same for copies and twins: the lowest `sha256` among them.
@@ -87,7 +89,7 @@ class Table:
 
     @classmethod
     def joined(cls, tables: Sequence["Table"]) -> "Table":
-        """The tables' rows, one after another. A column that only some have is empty in the rest."""
+        """The tables' rows, one after another. A column that only some have has NO_ENTRY in the rest."""
         classes = tuple(dict.fromkeys(name for table in tables for name in table.classes))
         tables = [table.with_classes(classes) for table in tables]
         arrays = {name: np.concatenate([getattr(t, name) for t in tables]) for name in ROW_ARRAYS}
@@ -95,7 +97,7 @@ class Table:
         return cls(
             **arrays,
             classes=classes,
-            columns={name: np.concatenate([t.column(name) for t in tables]) for name in names},
+            columns={name: np.concatenate([t._entries(name) for t in tables]) for name in names},
             stated=frozenset().union(*(table.stated for table in tables)),
         )
 
@@ -107,13 +109,6 @@ class Table:
         """Stands for the set of files, whatever their names and order."""
         return hashlib.sha256("".join(sorted(set(self.sha256))).encode()).hexdigest()
 
-    def holds_the_same(self, other: "Table") -> bool:
-        """Whether the two would be stored alike."""
-        pairs = [(getattr(self, name), getattr(other, name)) for name in ROW_ARRAYS]
-        pairs += [(cells, other.column(name)) for name, cells in self.columns.items()]
-        same_names = (self.classes, list(self.columns)) == (other.classes, list(other.columns))
-        return same_names and all(np.array_equal(*pair) for pair in pairs)
-
     # Columns as text
 
     @property
@@ -121,15 +116,19 @@ class Table:
         return texts([*self.classes, ""])[self.label]
 
     @property
-    def cells(self) -> dict[str, np.ndarray]:
-        """Every column that the table speaks of, apart from the path."""
-        roles = {"label": self.label_names, "split": self.split, "group": self.group}
-        return {role: roles[role] for role in ROLES if role in self.stated} | dict(self.columns)
+    def column_names(self) -> list[str]:
+        """Of every column that the table speaks of, apart from the path."""
+        return [*(role for role in ROLES if role in self.stated), *self.columns]
 
     def column(self, name: str) -> np.ndarray:
-        """One of `cells`; all empty if there is none of that name."""
-        known = self.cells if name in ROLES else self.columns
-        return known[name] if name in known else np.full(len(self), "", object)
+        """Any column as text, which is empty wherever there is no value."""
+        entries = self._entries(name)
+        return entries if name in ROLES else np.where(entries == NO_ENTRY, "", entries)
+
+    def _entries(self, name: str) -> np.ndarray:
+        if name in ROLES:
+            return self.label_names if name == "label" else np.asarray(getattr(self, name))
+        return self.columns[name] if name in self.columns else np.full(len(self), NO_ENTRY, object)
 
     # Other tables made from this one
 
@@ -190,26 +189,27 @@ class Table:
         """
         covered = np.flatnonzero(rows != NO_ROW)
         cells = {}
-        for name, column in top.cells.items():
-            laid = column[rows[covered]]
-            counts = (laid != "") | (name in clearing)
-            cells[name] = self.column(name).copy()
+        for name in top.column_names:
+            cells[name] = self._entries(name).copy()
+            below, laid = cells[name][covered], top._entries(name)[rows[covered]]
+            empty_counts = (below == NO_ENTRY) | (name in clearing)
+            counts = np.where(laid == "", empty_counts, laid != NO_ENTRY)
             cells[name][covered[counts]] = laid[counts]
         return self.with_cells(**cells)
 
     def without_disagreements(self, image: np.ndarray) -> tuple["Table", list[str]]:
-        """Empty each descriptive cell that another row of the same image contradicts.
+        """Drop each descriptive cell that another row of the same image contradicts.
 
         image: for each row, one row that stands for its image. Also returns the columns affected.
         """
         emptied = {}
         for name, cells in self.columns.items():
-            filled = np.flatnonzero(cells != "")
+            filled = np.flatnonzero(self.column(name) != "")
             last_value = np.full(len(self), "", object)
             last_value[image[filled]] = cells[filled]
             contradicted = image[filled][cells[filled] != last_value[image[filled]]]
             if len(contradicted):
-                emptied[name] = np.where(np.isin(image, contradicted), "", cells)
+                emptied[name] = np.where(np.isin(image, contradicted), NO_ENTRY, cells)
         return self.with_cells(**emptied), list(emptied)
 
     def _with_labels(self, names: np.ndarray, first: Iterable[str]) -> "Table":

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import adapters
@@ -9,7 +10,7 @@ import featcache
 from adapters import adapt
 from adapters.study import jobs, runner
 from featcache import FeatcacheError
-from tests.support.caches import figures, read_csv
+from tests.support.caches import clusters, figures, read_csv
 
 
 @pytest.fixture
@@ -127,3 +128,31 @@ def test_a_noisy_draw_that_a_method_declines_leaves_its_clean_runs(cache, tmp_pa
     bare = featcache.export(cache, tmp_path / "bare.h5", views=False)
     runs = adapt(bare, method="gda", shots=2, seeds=2, label_noise=[0, 0.15]).runs
     assert [run.label_noise for run in runs if not run.label_noise] == [0, 0]
+
+
+@pytest.mark.parametrize("from_format_2", [False, True])
+def test_features_that_were_computed_again_never_join_a_study(
+    from_format_2, study, cache, tmp_path
+):
+    def with_second_encoder(seed):
+        with featcache.Cache(cache) as opened:
+            paths = opened.images.path
+        features = np.random.default_rng(seed).random((len(paths), 4))
+        with featcache.from_arrays(tmp_path / "mine.h5", features, paths=paths) as mine:
+            featcache.merge([cache, mine], tmp_path / "both.h5", overwrite=True).close()
+        return tmp_path / "both.h5"
+
+    study(with_second_encoder(0), method="layer-ridge")
+    assert len(study(with_second_encoder(0), method="layer-ridge", seeds=3).runs) == 3
+    if from_format_2:
+        record = tmp_path / "out/experiment.json"
+        record.write_text(record.read_text().replace('"features_', '"unknown_'))
+    with pytest.raises(FeatcacheError, match="with other features"):
+        study(with_second_encoder(1), method="layer-ridge", seeds=4)
+
+
+def test_an_older_study_resumes_on_features_that_are_their_own_hashes(study, tmp_path):
+    cache, record = clusters(tmp_path / "c.h5"), tmp_path / "out/experiment.json"
+    study(cache, method="layer-ridge")
+    record.write_text(record.read_text().replace('"features_', '"unknown_'))
+    assert len(study(cache, method="layer-ridge", seeds=3).runs) == 3

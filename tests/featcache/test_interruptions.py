@@ -33,18 +33,8 @@ def many(tmp_path_factory, vit):
 def job(many, vit, tmp_path):
     class Job:
         output, parts, log = tmp_path / "out.h5", tmp_path / "out.h5.parts", tmp_path / "log"
-        arguments = (
-            "extract",
-            many / "images",
-            "-o",
-            output,
-            "--model",
-            vit,
-            "--views",
-            2,
-            "--device",
-            "cpu",
-        )
+        without_views = "extract", many / "images", "-o", output, "--model", vit, "--device", "cpu"
+        arguments = *without_views, "--views", 2
         earlier, clean = (many / "earlier.h5").read_bytes(), contents(many / "clean.h5")
 
         def start(self, **conditions):
@@ -117,14 +107,16 @@ def test_rival_runs_on_one_output_all_finish(job, pace):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_every_process_of_the_job_gives_no_traceback(job, stop):
-    process = start([*job.arguments, "--workers", 2, "--views", 400], job.log, seconds_an_image=0.1)
+    process = start(
+        [*job.without_views, "--workers", 2, "--views", 400], job.log, seconds_an_image=0.1
+    )
     wait_until(job.part_names)
     workers = subprocess.check_output(["pgrep", "-P", str(process.pid)]).split()
     for worker in workers if stop == signal.SIGTERM else ():  # as Slurm does
         os.kill(int(worker), stop)
     os.killpg(process.pid, stop)
     assert finish(process) == 130 and workers
-    assert job.log.read_text().splitlines()[1:] == [
+    assert job.log.read_text().splitlines()[2:] == [
         "Stopped. Finished work is kept, and the same command resumes."
     ]
 

@@ -36,7 +36,8 @@ def site(folder, model, files, **options):
         save(folder / path, key)
     rows = [f"{p},{p.split('/')[0].strip('-')},{p.split('/')[1].split('_')[0]}" for p in files]
     (folder / "labels.csv").write_text("\n".join(["path,label,group", *rows]))
-    return featcache.extract(folder / "labels.csv", f"{folder}.h5", model=model, **options).output
+    options |= {"model": model, "columns": featcache.Columns(label="label")}  # one class will do
+    return featcache.extract(folder / "labels.csv", f"{folder}.h5", **options).output
 
 
 def test_merging_encoders_gives_what_one_extraction_does(made, tmp_path):

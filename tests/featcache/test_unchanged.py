@@ -7,8 +7,8 @@ import pytest
 
 import featcache
 from featcache import Cache, internal
-from featcache.extraction import encoding, extract
-from featcache.extraction.unchanged import names_the_same
+from featcache.extraction import encoding
+from featcache.extraction.options import names_the_same
 from tests.support.caches import assert_same_rows, contents
 from tests.support.pictures import save
 
@@ -45,7 +45,7 @@ def earlier(own_images, vit, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("words.txt").write_text("so {}.")
     (own_images / "train/red/zz-broken.png").write_bytes(b"no picture")
-    monkeypatch.setattr(extract, "names_the_same", lambda *_: True)
+    monkeypatch.setattr("featcache.extraction.options.names_the_same", lambda *_: True)
     return featcache.extract(own_images, "c.h5", model=vit, views=1)
 
 
@@ -53,7 +53,7 @@ def test_with_nothing_new_no_encoder_is_loaded_and_nothing_written(
     earlier, own_images, monkeypatch
 ):
     stamp = internal.stamp_of(earlier.output)
-    monkeypatch.setattr(encoding, "Encoders", None)
+    monkeypatch.setattr(encoding, "load_encoders", None)
     again = featcache.extract(own_images, earlier.output, precision="auto")
     assert (again.encoded, again.census, again.size) == (0, earlier.census, earlier.size)
     assert internal.stamp_of(earlier.output) == stamp
@@ -67,7 +67,7 @@ def test_no_change_is_missed(change, earlier, own_images, monkeypatch):
     stamp, long_way = internal.stamp_of(earlier.output), shutil.copy(earlier.output, "long.h5")
     featcache.extract(own_images, earlier.output, drop_missing=True, **options)
     assert internal.stamp_of(earlier.output) != stamp
-    monkeypatch.setattr(extract, "names_the_same", lambda *_: False)
+    monkeypatch.setattr("featcache.extraction.options.names_the_same", lambda *_: False)
     featcache.extract(own_images, long_way, drop_missing=True, **options)
     assert_same_rows(contents(earlier.output), contents(long_way))
     with Cache(earlier.output) as found, Cache(long_way) as expected:

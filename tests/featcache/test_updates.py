@@ -9,7 +9,7 @@ import pytest
 import adapters
 import featcache
 from featcache import Cache, Columns, FeatcacheError
-from featcache.atomic import atomic_file
+from featcache.atomic import _this_computer, atomic_file
 from tests.support.caches import assert_same_rows, contents
 from tests.support.pictures import COLOURS, save
 
@@ -119,7 +119,9 @@ def test_an_encoder_is_added_without_redoing_the_first(images, vit, tiny, tmp_pa
     errors = [[run.calibration_error for run in each] for each in runs]
     assert errors[0][0] == errors[1][0] and errors[0][1] != errors[1][1]
     model = adapters.fit(both)
-    assert abs(model.predict(images).probabilities - model.predict(both).probabilities).max() < 2e-3
+    of_files, of_cache = model.predict(images), model.predict(both)
+    same_order = [list(of_cache.paths).index(path) for path in of_files.paths]
+    assert abs(of_files.probabilities - of_cache.probabilities[same_order]).max() < 2e-3
 
 
 def test_our_own_figures_are_never_images(own_images, vit, tmp_path):
@@ -187,7 +189,7 @@ def test_a_private_file_stays_private(own_cache, own_images, tmp_path):
 
 
 def test_the_next_write_clears_what_a_killed_one_left_but_not_a_live_ones_file(cache, tmp_path):
-    left = tmp_path / f".shared.h5.{'0a' * 16}.tmp"
+    left = tmp_path / f".shared.h5.{_this_computer()}{'0a' * 12}.tmp"
     left.write_bytes(b"half of a cache")
     with atomic_file(tmp_path / "slow.txt") as file:
         file.write(b"still writing")

@@ -13,9 +13,9 @@ from featcache.sources.layouts.levels import steps_to
 from featcache.sources.listing import Listing
 from featcache.sources.names import is_code, readable, split_in, split_named
 from featcache.sources.tables.grid import ABSENT, Grid
-from featcache.sources.tables.labels import GAP, NOT_KNOWN, RowLabels, labels_in
+from featcache.sources.tables.labels import GAP, RowLabels, labels_in
 from featcache.table.spelling import comparable, visible
-from featcache.table.table import Table
+from featcache.table.table import NO_ENTRY, Table
 from featcache.textfiles import unguarded
 
 
@@ -168,9 +168,7 @@ class _Cells:
             for split, cells in rows
         ]
         return {
-            name: [
-                cell if known else NOT_KNOWN for cell, known in zip(cells, is_known, strict=True)
-            ]
+            name: [cell if known else NO_ENTRY for cell, known in zip(cells, is_known, strict=True)]
             for name, cells in columns.items()
         }
 

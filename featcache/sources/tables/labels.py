@@ -11,6 +11,7 @@ from featcache.records import Columns
 from featcache.sources.names import folded, spelt_alike
 from featcache.sources.tables.typed import JOIN, is_nested, nested_export
 from featcache.table.spelling import visible
+from featcache.table.table import NO_ENTRY
 from featcache.textfiles import PLAIN_NUMBER, unguarded
 
 # What spreadsheets, pandas and databases write for a gap. Among numbers, so do R's `NA` and others.
@@ -22,7 +23,6 @@ LIST = re.compile(r"\[(.*)\]")
 MARKS = {"1": "yes", "true": "yes", "yes": "yes", "x": "yes", "-1": "unsure", "": "blank"}
 MARKS |= dict.fromkeys(("0", "false", "no", "-"), "no")
 NO_CLASS = "none"
-NOT_KNOWN = "(no entry)"  # the gap that we write, for an image that no table describes
 
 
 class Findings(NamedTuple):
@@ -148,7 +148,7 @@ def cleaned_labels(
     gaps = _gaps(set(shown.values())) - set(classes)
     spelling = _one_spelling(set(shown.values()) - gaps, classes)
     notes = []
-    if typed_gaps := gaps - {NOT_KNOWN}:
+    if typed_gaps := gaps - {NO_ENTRY}:
         count = sum(counts[cell] for cell, text in shown.items() if text in typed_gaps)
         notes.append(f"Taking {name_some(sorted(typed_gaps))} as no label, in {count:,} rows.")
     if merged := sorted(pair for pair in spelling.items() if pair[0] != pair[1]):
