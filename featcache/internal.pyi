@@ -24,13 +24,14 @@ from .labels.names import same_but_for_case as same_but_for_case
 from .lanes import one_thread_if as one_thread_if
 from .lanes import side_by_side as side_by_side
 from .lanes import stop_if_abandoned as stop_if_abandoned
+from .layers import EMBEDDING as EMBEDDING
+from .layers import Layer as Layer
+from .layers import name_in_cache as name_in_cache
 from .limits import AnyPath as AnyPath
 from .notebook import html_summary as html_summary
 from .outputs import check_outputs as check_outputs
 from .outputs import require_folder as require_folder
 from .outputs import same_file as same_file
-from .records import EMBEDDING as EMBEDDING
-from .records import block_number as block_number
 from .reporting import progress as progress
 from .sharing.trace import NEARLY_ALL as NEARLY_ALL
 from .sharing.trace import Trace as Trace

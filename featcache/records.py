@@ -8,10 +8,9 @@ from typing import Annotated, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
 from featcache.errors import FeatcacheError
+from featcache.layers import EMBEDDING, name_in_cache
 from featcache.limits import MAX_CLASSES
 from featcache.rules import PixelRules, Preprocessing, Resize, ViewRecipe
-
-EMBEDDING = "embedding"
 
 PromptSetName = Literal["templates", "descriptions", "negative", "contrastive"]
 PromptOrigin = Literal["default", "manifest", "user"]
@@ -22,11 +21,6 @@ Setting = bool | int | float | str
 GroupSource = Literal["auto", "folders", "none"]
 WITHHELD = "(name withheld)"
 PIXEL_VERSION = "version of the pixel rules"
-
-
-def block_number(layer: str) -> int:
-    """7 for `block07/cls`, and for a second encoder's `2/block07/cls`."""
-    return int(layer.partition("block")[2].partition("/")[0])
 
 
 class Record(BaseModel):
@@ -214,15 +208,10 @@ class EncoderInfo(Record):
         return self.model_copy(update={"name": WITHHELD}) if self.local else self
 
 
-def layer_prefix(position: int) -> str:
-    """What stands before the layers' names of a cache's first, second, ... encoder."""
-    return f"{position + 1}/" if position else ""
-
-
 def layers_of(encoders: Sequence[EncoderInfo]) -> dict[str, int]:
     """The width of every layer of every encoder."""
     return {
-        layer_prefix(position) + layer: width
+        name_in_cache(layer, position): width
         for position, encoder in enumerate(encoders)
         for layer, width in encoder.taps.items()
     }

@@ -7,7 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from adapters.commands.console import aligned
-from featcache.internal import Census, Manifest, block_number
+from featcache.internal import Census, Layer, Manifest
 
 CLASSES_SHOWN = 30
 
@@ -66,9 +66,10 @@ def model_summary(info: Mapping[str, Any]) -> str:
     options = ", ".join(f"{name}={value}" for name, value in info["options"].items())
     shown = ", ".join(info["classes"][:CLASSES_SHOWN])
     more = ", ..." if len(info["classes"]) > CLASSES_SHOWN else ""
+    of_dataset = f" of {info['dataset']}" if info["dataset"] else ""
     rows = [
         ("method", f"{info['method']} ({options})" if options else info["method"]),
-        ("fitted on", f"{info['dataset']}, with {info['labels_used']:,} labels"),
+        ("fitted on", f"{info['labels_used']:,} labels{of_dataset}"),
         ("target", info.get("target") or "label"),
         ("classes", f"{len(info['classes']):,}: {shown}{more}"),
     ]
@@ -103,8 +104,9 @@ def dataset_details(manifest: Manifest) -> str:
 def _encoder_rows(encoder: Mapping[str, Any]) -> list[tuple[str, str]]:
     identity, widths = encoder["identity"], encoder["taps"]
     features = f"embedding of {widths['embedding']}"
-    if blocks := sorted({block_number(layer) for layer in widths if "/" in layer}):
-        kinds = " and ".join(sorted({layer.partition("/")[2] for layer in widths} - {""}))
+    layers = [layer for layer in map(Layer.named, widths) if not layer.is_embedding]
+    if blocks := sorted({layer.block for layer in layers}):
+        kinds = " and ".join(sorted({layer.pooling for layer in layers}))
         whole = blocks == list(range(1, len(blocks) + 1))
         features += f"; {kinds} of blocks " + (
             f"1 to {len(blocks)}" if whole else str(blocks)[1:-1]

@@ -135,8 +135,9 @@ class Dataset:
     def layers_for(self, needs: Needs, encoder: int = 0) -> dict[str, int]:
         if needs.layers and needs.all_encoders:
             return self.cache.taps
-        own, prefix = self.cache.header.encoders[encoder].taps, records.layer_prefix(encoder)
-        return {prefix + layer: own[layer] for layer in (own if needs.layers else [EMBEDDING])}
+        widths = self.cache.header.encoders[encoder].taps
+        wanted = widths if needs.layers else [EMBEDDING]
+        return {internal.name_in_cache(layer, encoder): widths[layer] for layer in wanted}
 
     def features(self, rows: np.ndarray, needs: Needs | None = None, views: int = 0) -> Features:
         """With no `needs`, every layer is on offer."""

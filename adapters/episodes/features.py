@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from featcache import Cache, FeatcacheError
-from featcache.internal import EMBEDDING, block_number, records
+from featcache.internal import EMBEDDING, Layer, name_in_cache
 
 if TYPE_CHECKING:
     from featcache.internal import TokenMaps
@@ -126,15 +126,14 @@ class Features:
         """One encoder's layers, as if it were the only one. With no `position`, all stay."""
         if position is None:
             return self
-        prefix = records.layer_prefix(position)
         own = {
-            layer.removeprefix(prefix): width
-            for layer, width in self.taps.items()
-            if (layer.startswith(prefix) if prefix else not layer[0].isdigit())
+            layer.own_name: self.taps[str(layer)]
+            for layer in map(Layer.named, self.taps)
+            if layer.encoder == position
         }
 
         def read(layer: str, rows: np.ndarray, views: int) -> Tensor:
-            return self._read(prefix + layer, rows, views)
+            return self._read(name_in_cache(layer, position), rows, views)
 
         encoder = None if position else self._encoder
         return Features(read, self._rows, own, self.device, self.view_count, encoder)
@@ -218,10 +217,11 @@ class CacheReader:
 
 def block_layers(taps: Mapping[str, int], prefer: str = "cls") -> list[str]:
     """One layer for each block of the first encoder: the preferred kind, or else the other."""
-    blocks = sorted(
-        {layer.partition("/")[0] for layer in taps if layer.startswith("block")}, key=block_number
-    )
-    kinds = (prefer, "mean", "cls")
-    return [
-        next(layer for kind in kinds if (layer := f"{block}/{kind}") in taps) for block in blocks
+    order = [prefer, "mean", "cls"]
+    layers = [
+        each for each in map(Layer.named, taps) if each.encoder == 0 and not each.is_embedding
     ]
+    chosen: dict[int, str] = {}
+    for layer in sorted(layers, key=lambda each: (each.block, order.index(each.pooling))):
+        chosen.setdefault(layer.block, str(layer))
+    return list(chosen.values())

@@ -20,7 +20,7 @@ from adapters.methods.ldc_network import Heads, LdcNetwork, starting_weights
 from adapters.methods.optimisers import AdamW, HalfAdamW
 from adapters.methods.search import best_of
 from adapters.methods.training import Batch, Schedule, train
-from featcache.internal import EMBEDDING, block_number, limits, progress
+from featcache.internal import EMBEDDING, Layer, limits, progress
 
 BLEND_GRID = [step / 50 for step in range(51)]
 CROP_AREA, MOST_CROPS = (0.8, 1.0), 10
@@ -150,7 +150,7 @@ class Ldc(_Deconfusion):
         return [Heads(*map(torch.cat, zip(*own, strict=True))) for own in parts]
 
     def _blocks(self) -> list[int]:
-        return [block_number(layer) for layer in self.levels_]
+        return [Layer.named(layer).block for layer in self.levels_]
 
     def _crops_that_fit(self, support: Features) -> int:
         of_one_image = sum(maps.nbytes for maps in support.take(slice(1)).maps(self._blocks()))

@@ -9,7 +9,7 @@ from adapters.report.style import COLOURS, panels, side_legend, wrapped
 from adapters.study.evidence import MethodEvidence
 from adapters.study.sweep import Sample
 from featcache import Cache
-from featcache.internal import EMBEDDING, block_number
+from featcache.internal import EMBEDDING, Layer
 
 POINTS = 400
 MOST_LAYERS = 4
@@ -20,7 +20,7 @@ def layer_scores(tcla: MethodEvidence) -> Figure:
         tcla.total(name) / len(tcla.runs) for name in ("layer_scores", "layers_chosen")
     )
     figure, (axes,) = panels(1, max(4.5, 0.3 * len(scores)), 2.6)
-    names = [str(block_number(layer)) for layer in tcla.runs[0].layers]
+    names = [str(Layer.named(layer).block) for layer in tcla.runs[0].layers]
     bars = axes.bar(
         names, scores, color=[COLOURS[0] if share >= 0.5 else "#bbbbbb" for share in chosen]
     )

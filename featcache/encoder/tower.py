@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from featcache.kernels import Linear
-from featcache.records import EMBEDDING
+from featcache.layers import EMBEDDING
 
 # Several threads may run one tower, and each keeps the outputs of its own pass.
 _keep = ContextVar[Callable[[int, Tensor], None]]("keep", default=lambda *_: None)

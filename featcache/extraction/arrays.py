@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike
 
 from featcache.errors import FeatcacheError
 from featcache.extraction.values import as_float16, as_labels, as_texts
+from featcache.layers import EMBEDDING
 from featcache.outputs import check_outputs
-from featcache.records import EMBEDDING, CacheHeader, DatasetInfo, EncoderInfo, Identity
+from featcache.records import CacheHeader, DatasetInfo, EncoderInfo, Identity
 from featcache.rules import PixelRules, Preprocessing
 from featcache.sources.listing import clean_path, is_absolute
 from featcache.sources.names import split_named

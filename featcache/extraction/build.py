@@ -15,6 +15,7 @@ from featcache.extraction.options import Options
 from featcache.extraction.plan import Plan, facts_in
 from featcache.extraction.shards import meeting_of_ranks
 from featcache.extraction.stream import Rows, Runner, Timing, encode_files
+from featcache.layers import name_in_cache
 from featcache.pixels.reader import Request
 from featcache.prompts.embed import embed_sets
 from featcache.prompts.sets import are_stored
@@ -22,7 +23,6 @@ from featcache.records import (
     CacheHeader,
     EncoderInfo,
     Provenance,
-    layer_prefix,
     require_same_encoders,
 )
 from featcache.rules import CLEAN
@@ -245,7 +245,7 @@ class Builder:
             for position, inventory in enumerate(inventories):
                 for group, wanted in keys.items():
                     for layer, rows, features in inventory.copy(wanted):
-                        yield Block(f"{group}/{layer_prefix(position)}{layer}", rows, features)
+                        yield Block(f"{group}/{name_in_cache(layer, position)}", rows, features)
             if earlier:
                 earlier.close()  # Windows cannot replace an open file
 

@@ -14,7 +14,8 @@ import numpy as np
 from featcache.atomic import OvertakenError
 from featcache.catalogue.catalogue import FileFacts
 from featcache.errors import DamagedFileError, FeatcacheError
-from featcache.records import EncoderInfo, Provenance, layer_prefix
+from featcache.layers import name_in_cache
+from featcache.records import EncoderInfo, Provenance
 from featcache.rules import CLEAN, ViewRecipe
 from featcache.store.cache import Cache, split_layers
 from featcache.store.parts import Part, PartFolder, PartHeader, RowKey
@@ -26,11 +27,12 @@ GATHERED_BYTES = 128 * 1024**2
 
 @dataclass(frozen=True)
 class _Holder:
-    """A part, or (with no path) the earlier cache's arrays under `prefix`."""
+    """A part, or (with no path) the earlier cache's `group` of arrays, of its encoder at `position`."""
 
     provenance: list[Provenance]
     part: Path | None = None
-    prefix: str = ""
+    group: str = ""
+    position: int = 0
 
 
 class Inventory:
@@ -56,7 +58,7 @@ class Inventory:
             self._add_part(path)
         for position, stored in enumerate(earlier.header.encoders if earlier else ()):
             if earlier and stored.identity == encoder.identity:
-                self._add_cache(earlier, layer_prefix(position))
+                self._add_cache(earlier, position)
 
     def __contains__(self, key: object) -> bool:
         return key in self._places
@@ -99,11 +101,15 @@ class Inventory:
             elif holder.part:
                 self._parts_with_other_views.add(holder.part)
 
-    def _add_cache(self, cache: Cache, prefix: str) -> None:
+    def _add_cache(self, cache: Cache, position: int) -> None:
         hashes, views, provenance = cache.images.sha256, cache.view_index, cache.header.provenance
-        self._add(_Holder(provenance, prefix=f"visual/{prefix}"), [(h, CLEAN) for h in hashes])
+        self._add(
+            _Holder(provenance, group="visual", position=position), [(h, CLEAN) for h in hashes]
+        )
         keys = list(zip(hashes[views.image], views.number.tolist(), strict=True))
-        self._add(_Holder(provenance, prefix=f"views/{prefix}"), keys, cache.header.views.recipe)
+        self._add(
+            _Holder(provenance, group="views", position=position), keys, cache.header.views.recipe
+        )
 
     def _add_part(self, path: Path) -> None:
         try:
@@ -128,7 +134,8 @@ class Inventory:
                 block[held] = self._read_part(holder.part, rows[held])
             elif self._earlier:
                 for layer, columns in split_layers(block, self._layers):
-                    columns[held] = self._earlier.read(holder.prefix + layer, rows[held])
+                    name = f"{holder.group}/{name_in_cache(layer, holder.position)}"
+                    columns[held] = self._earlier.read(name, rows[held])
         return block
 
     def _read_part(self, path: Path, rows: np.ndarray) -> np.ndarray:

@@ -33,6 +33,7 @@ def table_for(
     columns: Columns = Columns(),
     target: str | None = None,
     where: Where = None,
+    other_columns: Sequence[str] = (),
 ) -> Table:
     """The cache's table, as a command's options change it. It has the cache's rows, in order.
 
@@ -41,10 +42,12 @@ def table_for(
         columns: How to read those tables. `finding` and `several` apply to a `target`, if any.
         target: The column that gives the labels, in place of the cache's own.
         where: The rows to pick. The others are neither `picked` nor `labelled`.
+        other_columns: Any more that the command will read, so that a table of just those is of use.
     """
     conditions = _conditions(where)
-    tables = _read(cache, list(map(Path, labels)), columns, target)
-    _require_some_use(tables, [*listed(target), *(name for name, _ in conditions)])
+    wanted = [*listed(target), *(name for name, _ in conditions), *other_columns]
+    tables = _read(cache, list(map(Path, labels)), columns, target, wanted)
+    _require_some_use(tables, wanted)
     images = cache.images
     for table in tables:
         images = laid_over(images, table, cache)
@@ -82,14 +85,17 @@ def column_named(images: Table, name: str, where: object) -> str:
 
 
 def _read(
-    cache: Cache, paths: list[Path], columns: Columns, target: str | None
+    cache: Cache, paths: list[Path], columns: Columns, target: str | None, wanted: list[str]
 ) -> list[LabelsTable]:
     """The `labels` tables. An option for which there is no table is refused."""
     if target is not None:
         if columns.label:
             raise FeatcacheError("`target` and `columns.label` both name the labels. Give one.")
         columns = replace(columns, finding=None, several=None)
-    tables = [read_labels(cache, path, columns, with_labels=target is None) for path in paths]
+    # Under a target, the tables' own labels are read only if they are asked for, and as they are.
+    with_labels = target is None or "label" in map(str.casefold, wanted)
+    how = columns if target is None else replace(columns, several="keep" if with_labels else None)
+    tables = [read_labels(cache, path, how, with_labels) for path in paths]
     has_labels = any("label" in each.table.stated for each in tables)
     for name, value in vars(columns).items():
         if value and name in ("finding", "several") and not has_labels:
@@ -108,8 +114,10 @@ def _require_some_use(tables: list[LabelsTable], wanted: list[str]) -> None:
         is_wanted = any(same_but_for_case(name, list(table.columns)) for name in wanted)
         if not table.stated and not is_wanted:
             raise FeatcacheError(
-                f"{path} has none of the columns label, split and group. Name one with "
-                "`columns.label` or `target`."
+                f"{path} has nothing that this command reads: none of the columns label, split and "
+                f"group{''.join(f', nor {name!r}' for name in wanted)}. Its further columns are "
+                f"{name_some(table.columns, VALUES_LISTED) or 'none'}. If one holds the labels, name "
+                "it with `columns.label`."
             )
         if table.columns and "label" not in table.stated and not is_wanted:
             log.warning(f"{path}: no labels are read from the columns {name_some(table.columns)}.")

@@ -12,14 +12,13 @@ import numpy as np
 from featcache.atomic import together, write_text
 from featcache.catalogue.columns import require_keepable
 from featcache.errors import FeatcacheError, name_some
+from featcache.layers import EMBEDDING, Layer
 from featcache.outputs import check_outputs
 from featcache.records import (
-    EMBEDDING,
     CacheHeader,
     PromptInfo,
     PromptSetName,
     ViewInfo,
-    block_number,
     layers_of,
 )
 from featcache.sharing.outputs import claim
@@ -145,15 +144,15 @@ def _shared_header(
     name: str,
     group_key: str,
 ) -> CacheHeader:
-    stored = layers_of(header.encoders)
-    blocks = {block_number(layer) for layer in stored if not layer.endswith(EMBEDDING)}
+    stored = map(Layer.named, layers_of(header.encoders))
+    blocks = {layer.block for layer in stored if not layer.is_embedding}
     if unknown := set(layers or ()) - blocks:
         raise FeatcacheError(
             f"{path} has no block {name_some(sorted(unknown))}. `info()` lists them."
         )
 
     def is_kept(layer: str) -> bool:
-        return layers is None or layer == EMBEDDING or block_number(layer) in layers
+        return layers is None or layer == EMBEDDING or Layer.named(layer).block in layers
 
     encoders = [
         encoder.to_share().model_copy(

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from featcache.errors import FeatcacheError
+from featcache.layers import EMBEDDING
 from featcache.limits import MAX_VIEWS
 from featcache.notebook import html_summary
 from featcache.records import (
-    EMBEDDING,
     CacheHeader,
     ClassName,
     PromptInfo,

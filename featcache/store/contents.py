@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featcache.records import CacheHeader, TargetInfo, layer_prefix, layers_of
+from featcache.layers import name_in_cache
+from featcache.records import CacheHeader, TargetInfo, layers_of
 from featcache.reporting import progress
 from featcache.store.cache import NO_VIEWS, Cache, ClassTexts, EmbeddedSets, ViewIndex
 from featcache.store.writer import Reserved, new_container, text_array
@@ -149,12 +150,13 @@ def same_rows(cache: Cache, contents: Contents) -> Iterator[Block]:
     }
     copies = []
     for position, encoder in enumerate(contents.header.encoders):
-        old, new = layer_prefix(identities.index(encoder.identity)), layer_prefix(position)
-        copies += [
-            Copy(cache, f"{group}/{old}{layer}", rows, f"{group}/{new}{layer}", rows)
-            for group, rows in every_row.items()
-            for layer in encoder.taps
-        ]
+        old_position = identities.index(encoder.identity)
+        for layer in encoder.taps:
+            old, new = name_in_cache(layer, old_position), name_in_cache(layer, position)
+            copies += [
+                Copy(cache, f"{group}/{old}", rows, f"{group}/{new}", rows)
+                for group, rows in every_row.items()
+            ]
     return copied(copies)
 
 

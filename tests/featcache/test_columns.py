@@ -262,7 +262,7 @@ def test_info_describes_a_model(clinic, tmp_path, run):
     adapters.fit(clinic, tmp_path / "m.h5", method="layer-ridge")
     described = featcache.info(tmp_path / "m.h5")
     assert (described["kind"], described["classes"]) == ("model", clinic.classes)
-    assert "with 24 labels" in run("info", tmp_path / "m.h5").out
+    assert "24 labels" in run("info", tmp_path / "m.h5").out
 
 
 def test_under_a_finding_an_empty_cell_is_healthy_and_a_row_with_no_entry_is_not(tmp_path):
@@ -277,3 +277,11 @@ def test_under_a_finding_an_empty_cell_is_healthy_and_a_row_with_no_entry_is_not
         assert merged.table().seen.count() == 2
     labels = dict(zip(images.path, images.label_names, strict=True))
     assert labels == {"a": "mass", "b": "no mass", "c": "no mass", "d": ""}
+
+
+def test_a_tables_labels_count_under_a_target_only_when_they_are_named(clinic, tmp_path):
+    rows = [{"path": "0.png", "label": "blue|green", "sex": "X"}]
+    table = written(tmp_path / "t.csv", rows)
+    assert table_for(clinic, [table], target="sex").classes == ("F", "M", "X")
+    found = table_for(clinic, [table], Columns(finding="green"), target="label")
+    assert found.label_names[found.path == "0.png"] == "green"

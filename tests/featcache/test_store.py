@@ -10,6 +10,7 @@ import pytest
 import adapters
 import featcache
 from featcache import Cache, FeatcacheError
+from featcache.layers import Layer
 from featcache.records import Record
 from featcache.store import writer
 from featcache.store.container import Container
@@ -152,3 +153,17 @@ def test_too_little_space_is_found_before_writing(cache, tmp_path, monkeypatch):
     monkeypatch.setattr(writer.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 8, 1000))
     with pytest.raises(FeatcacheError, match=r"needs .* has 1\.0 kB free"):
         featcache.export(cache, tmp_path / "shared.h5")
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("embedding", (0, 0, "embedding")),
+        ("block07/cls", (0, 7, "cls")),
+        ("2/embedding", (1, 0, "embedding")),
+        ("11/block012/mean", (10, 12, "mean")),
+    ],
+)
+def test_a_layer_prints_as_its_name(name, parts):
+    layer = Layer.named(name)
+    assert (layer.encoder, layer.block, layer.pooling) == parts and str(layer) == name

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from adapters.episodes.features import Features
-from featcache.internal import EMBEDDING, block_number
+from featcache.internal import Layer
 
 # The first to the last quarter of the blocks, then the embedding.
 STARTING_BAND_WEIGHTS = (0.05, 0.28, 0.28, 0.29, 0.10)
@@ -21,18 +21,16 @@ def depth_bands(layers: Iterable[str]) -> tuple[list[list[str]], list[float]]:
 
     The weights sum to 1, and every encoder has the same total.
     """
-    encoders: dict[str, dict[str, str]] = {}  # each one's layers, by their names within it
-    for layer in layers:
-        prefix, _, rest = layer.partition("/")
-        encoder, own_name = (prefix, rest) if prefix.isdigit() else ("1", layer)
-        encoders.setdefault(encoder, {})[own_name] = layer
+    encoders: dict[int, list[Layer]] = {}
+    for layer in map(Layer.named, layers):
+        encoders.setdefault(layer.encoder, []).append(layer)
 
     bands, weights = [], []
     for own_layers in encoders.values():
         by_band: dict[int, list[str]] = {}
-        depth = max((block_number(name) for name in own_layers if name != EMBEDDING), default=0)
-        for name, layer in own_layers.items():
-            by_band.setdefault(_band_number(name, depth), []).append(layer)
+        depth = max(layer.block for layer in own_layers)
+        for layer in own_layers:
+            by_band.setdefault(_band_number(layer, depth), []).append(str(layer))
         numbers = sorted(by_band)
         total = sum(STARTING_BAND_WEIGHTS[number] for number in numbers)
         bands += [by_band[number] for number in numbers]
@@ -49,11 +47,11 @@ def layer_lengths(bands: list[list[str]], weights: list[float]) -> dict[str, flo
     }
 
 
-def _band_number(layer: str, depth: int) -> int:
+def _band_number(layer: Layer, depth: int) -> int:
     """0 to 3 for the quarters of `depth` blocks, and 4 for the embedding."""
-    if layer == EMBEDDING:
+    if layer.is_embedding:
         return 4
-    quarter = math.ceil(4 * block_number(layer) / max(depth, 1))
+    quarter = math.ceil(4 * layer.block / max(depth, 1))
     return max(quarter, 1) - 1
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from featcache.catalogue.census import take_census
 from featcache.errors import FeatcacheError, name_some
+from featcache.layers import name_in_cache
 from featcache.limits import MAX_CLASSES, MAX_IMAGES, AnyPath, listed, refuse_past
 from featcache.outputs import check_outputs
 from featcache.records import (
@@ -19,7 +20,6 @@ from featcache.records import (
     DatasetInfo,
     EncoderInfo,
     ViewInfo,
-    layer_prefix,
     with_shared_pixel_version,
 )
 from featcache.sharing.merging.prompts import joined_prompts
@@ -231,13 +231,9 @@ def _copies(share: _Share, info: EncoderInfo, position: int, views: ViewIndex) -
     own_views = (
         np.searchsorted(cache.view_index.image, images_of_views) + views.number[merged_views]
     )
-    ours, theirs = layer_prefix(share.position), layer_prefix(position)
-    return [
-        Copy(cache, f"{group}/{ours}{layer}", source, f"{group}/{theirs}{layer}", destination)
-        for group, source, destination in [
-            ("visual", rows, merged_rows),
-            ("views", own_views, merged_views),
-        ]
-        for layer in info.taps
-        if len(source)
-    ]
+    copies = []
+    for layer in info.taps:
+        old, new = name_in_cache(layer, share.position), name_in_cache(layer, position)
+        copies.append(Copy(cache, f"visual/{old}", rows, f"visual/{new}", merged_rows))
+        copies.append(Copy(cache, f"views/{old}", own_views, f"views/{new}", merged_views))
+    return copies
