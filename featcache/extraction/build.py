@@ -249,7 +249,7 @@ class Builder:
             if earlier:
                 earlier.close()  # Windows cannot replace an open file
 
-        if earlier and contents.is_stored_in(earlier):
+        if earlier and not self._loaded and contents.is_stored_in(earlier):
             log.info(f"{self.output} is up to date.")
         else:
             self._write(contents, blocks(), stamp)

@@ -171,7 +171,8 @@ def _labelled_by(images: Table, column: str, choice: Columns, cache_path: Path) 
     if choice.finding and column in images.columns:  # there, an empty cell is a healthy image
         cells = list(images.columns[column])
     settled = images.classes if column == "label" else ()
-    labels, _, notes = labels_in({column: cells}, choice, where, settled)
+    may_split = choice.finding or choice.several  # a class may be a combination of findings
+    labels, _, notes = labels_in({column: cells}, choice, where, () if may_split else settled)
     for note in notes:
         log.warning(f"{where}: {note}")
     images = images.with_cells(label=labels).with_classes(())

@@ -125,8 +125,9 @@ def test_files_of_format_1_still_open_whole():
     assert adapters.adapt(cache, method="layer-ridge", shots=2, seeds=1).runs[0].accuracy == 1
     with np.load(STORED / "format-1-probabilities.npz") as expected:
         for method in expected:
-            found = adapters.predict(STORED / f"format-1-{method}.h5", cache).probabilities
-            assert np.allclose(found, expected[method], atol=1e-3)
+            found = adapters.predict(STORED / f"format-1-{method}.h5", cache)
+            by_path = found.probabilities[np.argsort(found.paths)]
+            assert np.allclose(by_path, expected[method], atol=1e-3)
 
 
 def test_rows_come_back_in_the_order_asked_for(tmp_path):
