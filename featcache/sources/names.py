@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 
 from featcache.table.spelling import visible
 
@@ -40,6 +41,7 @@ def words_of(name: str) -> list[str]:
     return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
+@lru_cache(maxsize=4096)  # the same few names come up in every folder
 def split_in(name: str) -> str | None:
     """The split in a name that has other words too: `seg_train`, `val2017`, `ISIC_Test_Input`."""
     named = {OTHER_SPLIT_WORDS.get(word) or split_named(word) for word in words_of(name)} - {None}

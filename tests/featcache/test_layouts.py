@@ -157,6 +157,13 @@ def test_codes_and_numbering_never_become_prompts_silently(tmp_path, labels, wor
     assert not wording_notes(classes, source, dict.fromkeys(labels, "words"))
 
 
+def test_naming_the_level_of_the_splits_does_not_settle_that_of_the_classes(tmp_path):
+    paths = [f"{site}/train/{label}/1.png" for site in "xy" for label in "ab"]
+    with pytest.raises(FeatcacheError, match=r"`columns.label=3` for 'a', 'b'"):
+        listing(tmp_path, paths, split="2")
+    assert set(meanings(tmp_path, [], split="2", label="3").values()) == {"a train", "b train"}
+
+
 def test_names_that_a_terminal_cannot_show_are_escaped(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
     assert printable("é 肺") == "é \\u80ba"

@@ -1,5 +1,6 @@
 """Lists a folder or a container, whose labels may be in its folders or in its columns."""
 
+import glob
 import posixpath
 from dataclasses import replace
 
@@ -110,7 +111,9 @@ def _propose_columns(
         if isinstance(error, DamagedFileError) or not described.files:
             raise
         if needing_columns or not (is_level or (class_level and not described.are_labels)):
-            advice = f"To read the images alone, pass `exclude={min(described.grids)}`."
+            names = [n if n.startswith("*.") else glob.escape(n) for n in described.grids]
+            excludes = " ".join(f"`exclude={name}`" for name in names[:5])
+            advice = f"To read the images alone, pass {excludes}."
             raise FeatcacheError(f"{error} {advice}") from None
         contents.notes.append(str(error))
         return Layout(), contents.grid_of_all()

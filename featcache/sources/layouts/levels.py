@@ -1,5 +1,6 @@
 """Proposes what each level of folders means: a wrapper, a split or a class."""
 
+import glob
 import posixpath
 import re
 from collections import defaultdict
@@ -31,7 +32,7 @@ def steps_to(
     Those inside an `unlabelled` folder mean nothing, so the way ends there.
     """
     steps = []
-    for step in accumulate(folder.split("/"), posixpath.join) if folder else ():
+    for step in accumulate(folder.split("/"), "{}/{}".format) if folder else ():
         if step not in passed_through:
             steps.append(step)
         if step in unlabelled:
@@ -111,18 +112,19 @@ class Levels:
 
 def propose_levels(levels: Levels, told: Instructions) -> Layout:
     """CLASS/..., SPLIT/CLASS/... or CLASS/SPLIT/..., unless the user has named the levels."""
-    if (label := told.levels("label")) is None:
-        label, split = _class_and_split(levels, told.levels("split"))
+    if (label := told.levels("label")) is not None:
+        split = split_levels(levels, told, but=levels.require(label, "label"))
     else:
-        label = levels.require(label, "label")
-        split = split_levels(levels, told, but=label)
+        label, split = _class_and_split(levels)
+        if told.levels("split"):
+            split = split_levels(levels, told)
     return levels.counted_in(Layout(label=[*label], split=[*split]))
 
 
 def plain_class_level(levels: Levels) -> int | None:
     """The level that gives two classes or more, beyond doubt."""
     try:
-        label, _ = _class_and_split(levels, None)
+        label, _ = _class_and_split(levels)
     except FeatcacheError:
         return None
     names = levels.names(label[0]) if label else set()
@@ -132,9 +134,12 @@ def plain_class_level(levels: Levels) -> int | None:
 
 def split_levels(levels: Levels, told: Instructions, but: Collection[int] = ()) -> list[int]:
     """The levels that give the splits, where something else gives the labels."""
-    if (said := told.levels("split")) is not None:
-        return _require_splits(levels, said)
-    return [at for at in levels.telling if at not in but and _are_splits(levels.names(at))]
+    if (said := told.levels("split")) is None:
+        return [at for at in levels.telling if at not in but and _are_splits(levels.names(at))]
+    (level,) = levels.require(said, "split")
+    if odd := sorted(_beside_splits(levels.names(level))):
+        raise FeatcacheError(f"{levels.where}: the split {odd[0]!r} is not train, val or test.")
+    return said
 
 
 def _children(folders: Collection[str]) -> dict[str, set[str]]:
@@ -154,14 +159,14 @@ def _wrappers(children: dict[str, set[str]]) -> Iterator[str]:
         outer, _, above = parent.rpartition("/")
         if neighbours or (name in classes and name != above):
             continue
-        repeats_split = split_in(name) and split_in(name) == split_in(above)
-        if name.casefold() in IMAGE_FOLDERS or (
-            repeats_split and not _beside_splits(children[outer])
-        ):
+        is_in_a_split = split_in(above) and not _beside_splits(children[outer])
+        repeats_split = is_in_a_split and split_in(name) == split_in(above)
+        if name.casefold() in IMAGE_FOLDERS or repeats_split:
             yield posixpath.join(parent, name)
 
 
 def _unlabelled(children: dict[str, set[str]]) -> set[str]:
+    """Folders such as `seg_pred` and `unlabelled`, where all their neighbours are splits."""
     return {
         posixpath.join(parent, name)
         for parent, names in children.items()
@@ -171,12 +176,8 @@ def _unlabelled(children: dict[str, set[str]]) -> set[str]:
     }
 
 
-def _class_and_split(levels: Levels, split: list[int] | None) -> tuple[list[int], list[int]]:
-    """The level of the classes, and that of the splits unless it is given. Either may be missing."""
-    if split is not None:
-        _require_splits(levels, split)
-        free = [at for at in levels.telling if at not in split]
-        return [at for at in free if len(levels.names(at)) > 1][:1] or free[-1:], split
+def _class_and_split(levels: Levels) -> tuple[list[int], list[int]]:
+    """The level of the classes, and that of the splits. Either may be missing."""
     top = levels.next_below(0)
     # Pass through a folder around everything.
     while len(names := levels.names(top)) == 1 and levels.below(top) and not _are_splits(names):
@@ -188,20 +189,13 @@ def _class_and_split(levels: Levels, split: list[int] | None) -> tuple[list[int]
         return [top], _split_inside_class(levels, top)
     label = levels.next_below(top)
     inner = levels.names(levels.next_below(label)) if label else set()
-    if (
-        len(levels.names(label)) == 1
-        and len(inner) > 1
-        and not any(map(NAMED_UNIT.fullmatch, inner))
-    ):
-        label = levels.next_below(label)  # the same folder around everything in each split
+    holds_classes = len(inner) > 1 and not any(map(NAMED_UNIT.fullmatch, inner))
+    if len(levels.names(label)) == 1 and holds_classes:  # one more folder in every split
+        label = levels.next_below(label)
     if not label:
         return [], [top]
     _ask_about_classes(levels, label)
     return [label], [top]
-
-
-def _are_ids(names: Collection[str]) -> bool:
-    return all(NAMED_UNIT.fullmatch(name) or BATCH.fullmatch(name) for name in names)
 
 
 def _beside_splits(names: Collection[str]) -> set[str]:
@@ -216,42 +210,34 @@ def _are_splits(names: Collection[str]) -> bool:
     return is_plain or len(set(map(split_in, named))) > 1
 
 
-def _require_splits(levels: Levels, said: list[int]) -> list[int]:
-    for level in levels.require(said, "split"):
-        if odd := sorted(_beside_splits(levels.names(level))):
-            raise FeatcacheError(f"{levels.where}: the split {odd[0]!r} is not train, val or test.")
-    return said
-
-
 def _holds_splits(levels: Levels, top: int) -> bool:
     """Whether the top folders are splits, and not classes. It asks if they are some of each."""
     names = levels.names(top)
     if not (others := _beside_splits(names)):
         return _are_splits(names)
     with_classes = {outer for outer, _ in levels.pairs(top, levels.next_below(top))}
-    named = {name for name in names if split_in(name)}
-    splits = (
-        named if named <= with_classes and _are_splits(named) else set(filter(split_named, names))
-    )
+    splits = {name for name in names if split_in(name)}
+    if not (splits <= with_classes and _are_splits(splits)):
+        splits = set(filter(split_named, names))  # `test_tube` is a class, but `test` is in doubt
     is_the_vehicle = {name.casefold() for name in splits} == {"train"} and (
         with_classes.isdisjoint(splits) or len(others) > 2
     )
     if splits and not is_the_vehicle:
         raise FeatcacheError(
             f"{levels.where} holds splits ({name_some(sorted(splits))}) beside other folders of "
-            f"images ({name_some(sorted(others))}). Leave those out, as in `exclude={min(others)}`. "
+            f"images ({name_some(sorted(others))}). Leave those out, as in `exclude={glob.escape(min(others))}`. "
             f"If all are classes, pass `columns.label={top}`."
         )
     return False
 
 
 def _split_inside_class(levels: Levels, label: int) -> list[int]:
-    """CLASS/SPLIT/patient7 is plain, but SITE/SPLIT/CLASS has the same shape."""
+    """The level of the splits in CLASS/SPLIT. It asks if that could be SITE/SPLIT/CLASS."""
     found = [at for at in levels.below(label) if any(map(split_named, levels.names(at)))]
-    inner = levels.names(levels.next_below(found[0])) if found else set()
-    if found and not (
-        found[0] == levels.next_below(label) and all(map(NAMED_UNIT.fullmatch, inner))
-    ):
+    if not found:
+        return []
+    holds_only_patients = all(map(NAMED_UNIT.fullmatch, levels.names(levels.next_below(found[0]))))
+    if found[0] != levels.next_below(label) or not holds_only_patients:
         others = [at for at in (label, *levels.below(label)) if at not in found]
         raise FeatcacheError(
             f"{levels.where}: cannot tell which of these folders is the class. Pass "
@@ -266,12 +252,12 @@ def _ask_about_classes(levels: Levels, outer: int) -> None:
     tops, below, pairs = levels.names(outer), levels.names(inner), levels.pairs(outer, inner)
     if len(below) < 2 or len(pairs) == len(below) or any(map(split_named, below)):
         return
+    are_ids = all(NAMED_UNIT.fullmatch(top) or BATCH.fullmatch(top) for top in tops)
     are_many_numbers = all(map(str.isdecimal, tops)) and len(tops) > len(below)
     hold_patients = any(map(NAMED_UNIT.fullmatch, below))
-    hold_grades = (
-        len(pairs) == len(tops) * len(below) and "0" in below and max(map(len, below)) == 1
-    )
-    if _are_ids(tops) or hold_grades or (are_many_numbers and not hold_patients):
+    all_hold_the_same = len(pairs) == len(tops) * len(below)
+    hold_grades = all_hold_the_same and "0" in below and max(map(len, below)) == 1
+    if are_ids or hold_grades or (are_many_numbers and not hold_patients):
         raise FeatcacheError(
             f"{levels.where}: cannot tell whether the classes are {name_some(sorted(tops), 3)} or the "
             f"folders inside them, {name_some(sorted(below), 3)}. Pass `columns.label={outer}` for "

@@ -1,5 +1,6 @@
 """Tells segmentation masks from images. Only a name that pairs a file with an image makes it one."""
 
+import glob
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -47,7 +48,7 @@ def ask_about_mask_folders(paths: Sequence[str], where: object) -> None:
         if masks and len(others) > 1 and not all(map(IMAGES_IN_NAME.search, others)):
             raise FeatcacheError(
                 f"{where}: cannot tell whether the folder {masks[0]!r} holds masks, or is a class "
-                f"like {name_some(others, 3)}. Pass `exclude={masks[0]}` if it holds masks, and "
+                f"like {name_some(others, 3)}. Pass `exclude={glob.escape(masks[0])}` if it holds masks, and "
                 "`keep_masks` if not."
             )
 

@@ -1,5 +1,6 @@
 """A folder of containers, which are the shards or the splits of one set."""
 
+import glob
 import posixpath
 import re
 from collections import Counter, defaultdict
@@ -70,7 +71,7 @@ def require_one_set(
         first, second, *_ = sets.values()
         raise FeatcacheError(
             f"{where}: {first!r} and {second!r} look like different data sets. Give one as the "
-            f"source, or leave one out, as in `exclude={second}`. If their labels mean the same, pass "
+            f"source, or leave one out, as in `exclude={glob.escape(second)}`. If their labels mean the same, pass "
             f"`columns.label={layout.label_option}`."
         )
 
