@@ -1,11 +1,10 @@
 """What names mean: those of splits, those that are alike, and those that make poor prompts."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 
-from featcache.table.spelling import visible
+from featcache.table.spelling import loosely, visible
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -50,11 +49,6 @@ def split_in(name: str) -> str | None:
     return named.pop() if len(named) == 1 else None
 
 
-def spelt_alike(name: str) -> str:
-    """Equal for names that differ only in case or spacing."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-
-
 def folded(name: str) -> str:
     """Equal for names that differ only in case, spacing or punctuation, but not in a sign or a number.
 
@@ -65,7 +59,7 @@ def folded(name: str) -> str:
         is_in_a_number = text[: gap.start()][-1:].isdigit() and text[gap.end() :][:1].isdigit()
         return gap[0] if is_in_a_number else ""
 
-    text = spelt_alike(visible(name))
+    text = loosely(visible(name))
     return PUNCTUATION.sub(what_counts, text) or name
 
 

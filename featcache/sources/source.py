@@ -19,9 +19,10 @@ from featcache.sources.layouts.files import leave_out
 from featcache.sources.layouts.instructions import EVERY_OPTION, NONE, Instructions
 from featcache.sources.layouts.tables import list_table
 from featcache.sources.listing import Listing, relative_to_root
-from featcache.sources.names import is_code, readable, spelt_alike, without_numbering
+from featcache.sources.names import is_code, readable, without_numbering
 from featcache.sources.storage.base import Folder
 from featcache.sources.storage.containers import open_container, open_tree
+from featcache.table.spelling import loosely
 from featcache.table.table import Table, check_splits
 
 
@@ -145,7 +146,7 @@ def check_spelling(labels: Iterable[str], source: Path, settled: Collection[str]
     """Refuse `Normal` beside `normal`, unless both are `settled` as classes, as `A` and `a` may be."""
     alike = defaultdict(list)
     for label in labels:
-        alike[spelt_alike(label)].append(label)
+        alike[loosely(label)].append(label)
     for spellings in alike.values():
         if len(spellings) > 1 and not all(label in settled for label in spellings):
             raise FeatcacheError(

@@ -26,10 +26,11 @@ from featcache.sources.layouts.instructions import EVERY_OPTION, Instructions
 from featcache.sources.layouts.reader import matched_parts
 from featcache.sources.layouts.tables import finder_in, load_grid
 from featcache.sources.listing import Listing, clean_path
-from featcache.sources.names import folded, spelt_alike, split_named
+from featcache.sources.names import folded, split_named
 from featcache.sources.storage.base import Folder
 from featcache.sources.tables.finder import Finder
 from featcache.sources.tables.labels import cleaned_labels, findings_in_columns
+from featcache.table.spelling import loosely
 from featcache.table.table import ROLES, Table
 from featcache.textfiles import read_text
 
@@ -93,12 +94,12 @@ def _keys_of(labels: Collection[str], keys: Collection[str]) -> dict[str, str]:
     would make one class of two.
     """
     matched = {label: label for label in labels if label in keys}
-    for spelling in (spelt_alike, folded):
+    for spelling in (loosely, folded):
         keys_alike, labels_alike = defaultdict(list), defaultdict(set)
         for key in keys:
             keys_alike[spelling(key)].append(key)
         for label in labels:
-            labels_alike[spelling(label)].add(spelt_alike(label))
+            labels_alike[spelling(label)].add(loosely(label))
         for label in labels:
             fitting, rivals = keys_alike[spelling(label)], labels_alike[spelling(label)]
             if len(fitting) == 1 and len(rivals) == 1:

@@ -225,8 +225,8 @@ def _holds_splits(levels: Levels, top: int) -> bool:
     if splits and not is_the_vehicle:
         raise FeatcacheError(
             f"{levels.where} holds splits ({name_some(sorted(splits))}) beside other folders of "
-            f"images ({name_some(sorted(others))}). Leave those out, as in `exclude={glob.escape(min(others))}`. "
-            f"If all are classes, pass `columns.label={top}`."
+            f"images ({name_some(sorted(others))}). Leave those out, as in "
+            f"`exclude={glob.escape(min(others))}`. If all are classes, pass `columns.label={top}`."
         )
     return False
 

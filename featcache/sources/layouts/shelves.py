@@ -71,8 +71,8 @@ def require_one_set(
         first, second, *_ = sets.values()
         raise FeatcacheError(
             f"{where}: {first!r} and {second!r} look like different data sets. Give one as the "
-            f"source, or leave one out, as in `exclude={glob.escape(second)}`. If their labels mean the same, pass "
-            f"`columns.label={layout.label_option}`."
+            f"source, or leave one out, as in `exclude={glob.escape(second)}`. If their labels "
+            f"mean the same, pass `columns.label={layout.label_option}`."
         )
 
 

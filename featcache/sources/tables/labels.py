@@ -8,9 +8,9 @@ from typing import NamedTuple
 from featcache.errors import FeatcacheError, name_some
 from featcache.limits import require_among
 from featcache.records import Columns
-from featcache.sources.names import folded, spelt_alike
+from featcache.sources.names import folded
 from featcache.sources.tables.typed import JOIN, is_nested, nested_export
-from featcache.table.spelling import visible
+from featcache.table.spelling import loosely, visible
 from featcache.table.table import NO_ENTRY
 from featcache.textfiles import PLAIN_NUMBER, unguarded
 
@@ -262,7 +262,7 @@ def _label_meant(finding: str, labels: list[str], where: object) -> str:
             f"{name_some(labels, 15)}."
         )
     if finding in alike:
-        alike = [label for label in alike if spelt_alike(label) == spelt_alike(finding)]
+        alike = [label for label in alike if loosely(label) == loosely(finding)]
     if len(alike) > 1:
         raise FeatcacheError(
             f"{where}: the finding {finding!r} may be any of {name_some(alike)}. Spell them alike or, "
