@@ -4,8 +4,8 @@ from .digits import demo as demo
 from .episodes.features import Features as Features
 from .episodes.task import Needs as Needs
 from .episodes.task import Task as Task
-from .evaluation.evaluation import Evaluation as Evaluation
 from .evaluation.evaluation import evaluate as evaluate
+from .evaluation.result import Evaluation as Evaluation
 from .fitted.classifier import FewShotClassifier as FewShotClassifier
 from .fitted.fitting import fit as fit
 from .fitted.model import Model as Model

@@ -45,6 +45,7 @@ class _Batch:
 
     cleanup: ExitStack
     finished: list[_Finished] = field(default_factory=list)
+    outdated: list[Path] = field(default_factory=list)
 
 
 _batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
@@ -66,7 +67,7 @@ def together() -> Iterator[_Batch]:
         finally:
             _batch.reset(token)
         if batch.finished:
-            _publish(batch.finished)
+            _publish(batch.finished, batch.outdated)
 
 
 @contextmanager
@@ -98,6 +99,12 @@ def atomic_file(
         file.flush()
         os.fsync(file.fileno())
         batch.finished.append(_Finished(file, temporary, path, still_wanted))
+
+
+def remove_with_the_rest(path: Path) -> None:
+    """Inside `together`: delete an old file that has no successor, when the others are replaced."""
+    with together() as batch:
+        batch.outdated.append(path)
 
 
 def write_text(path: Path, text: str, *, private: bool = False) -> None:
@@ -157,7 +164,7 @@ def _lock(descriptor: int, *, wait: bool) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
-def _publish(files: list[_Finished]) -> None:
+def _publish(files: list[_Finished], outdated: list[Path]) -> None:
     """Rename the files. The old ones go first, but for the one that the first rename replaces."""
     targets = [each.path.resolve() for each in files]  # through a link, to the file itself
     with _turn_in(targets[0].parent):
@@ -166,7 +173,7 @@ def _publish(files: list[_Finished]) -> None:
                 if not each.still_wanted():
                     raise OvertakenError(each.path)
                 copy_permissions(target, each.temporary)
-        for target in targets[1:]:
+        for target in [*outdated, *targets[1:]]:
             with _explained(target):
                 target.unlink(missing_ok=True)
         for each, target in zip(files, targets, strict=True):

@@ -1,6 +1,7 @@
 from . import limits as limits
 from . import records as records
 from .atomic import atomic_file as atomic_file
+from .atomic import remove_with_the_rest as remove_with_the_rest
 from .atomic import together as together
 from .atomic import write_text as write_text
 from .catalogue.census import Census as Census
@@ -16,6 +17,7 @@ from .extraction.queries import QueryImages as QueryImages
 from .extraction.token_maps import TokenMaps as TokenMaps
 from .kernels import dot_products as dot_products
 from .labels.choice import Where as Where
+from .labels.choice import column_named as column_named
 from .labels.choice import table_for as table_for
 from .labels.choice import texts_for as texts_for
 from .labels.names import likely_slip_for as likely_slip_for

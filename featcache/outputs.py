@@ -37,6 +37,12 @@ KINDS = {
     "confusion.csv": Kind("an evaluation's counts", b"true,predicted,count"),
     "curves.csv": Kind("an evaluation's curves", b"class,threshold,"),
     "reliability.csv": Kind("an evaluation's bins", b"class,start,"),
+    "predictions.csv": Kind("an evaluation's predictions", b"path,true,label,"),
+    "subgroups.csv": Kind("an evaluation's subgroups", b"column,level,metric,"),
+    "shortcuts.csv": Kind("an evaluation's shortcuts", b"column,alone,within,"),
+    "methods.csv": Kind("an evaluation's methods", b"method,metric,class,"),
+    "differences.csv": Kind("an evaluation's differences", b"method,minus,metric,class,"),
+    "predictions-by-method.csv": Kind("an evaluation's predictions", b"method,path,true,"),
     "page": Kind("a page of featcache's", b"<!doctype html><!-- featcache -->"),
 }
 

@@ -43,6 +43,12 @@ from adapters.commands.console import printable
 from adapters.commands.values import shares
 from featcache import internal
 
+FOLDS = "Cross-validation"
+Sensitivity = Annotated[
+    list[str] | None,
+    option(METHOD, "Set a threshold that finds this share of a class.", metavar="LABEL=0.95"),
+]
+
 
 @command(CLASSIFY, "label scans.h5 --labels labels.csv")
 def label(
@@ -115,10 +121,7 @@ def fit(
     columns: Columns = None,
     target: Target = None,
     where: Where = None,
-    sensitivity: Annotated[
-        list[str] | None,
-        option(METHOD, "Keep a threshold that finds this share of a class.", metavar="LABEL=0.95"),
-    ] = None,
+    sensitivity: Sensitivity = None,
     suspects: Annotated[
         Path | None, option(OUTPUT, "Save the labels that look wrong.", metavar="FILE.csv")
     ] = None,
@@ -194,17 +197,42 @@ def predict(
     say(f"{prediction_summary(result, bool(prevalence))}\nWrote {output}.")
 
 
-@command(CLASSIFY, "evaluate model.h5 scans.h5 -o evaluation/ --positive malignant")
+@command(
+    CLASSIFY,
+    "evaluate model.h5 scans.h5 -o evaluation/ --positive malignant",
+    "evaluate scans.h5 --folds 5 --by sex,view -o cross-validation/",
+)
 def evaluate(
-    fitted: ModelPath,
-    cache: CachePath,
+    files: Annotated[
+        list[Path],
+        Argument(metavar="[MODEL.h5] CACHE.h5", help="A model and a cache; with --folds, a cache."),
+    ],
     output: Annotated[Path, output_option("DIR", "Where the page and its tables go.")],
+    folds: Annotated[
+        Text,
+        option(FOLDS, "So many folds, or one for each value of a column.", metavar="N|COLUMN"),
+    ] = None,
+    method: Annotated[
+        list[str] | None,
+        option(
+            FOLDS,
+            "Methods to cross-validate; or a model's own MODULE:CLASS.",
+            metavar="A,B",
+            default="layer-ridge",
+        ),
+    ] = None,
+    settings: Settings = None,
+    shots: Annotated[Count, option(FOLDS, "Labels per class.", default="all of a fold's")] = None,
+    sensitivity: Sensitivity = None,
     labels: Labels = None,
     columns: Columns = None,
     target: Annotated[
         Text, option(SOURCE, "The column of true labels.", metavar="COLUMN", default="the model's")
     ] = None,
     where: Where = None,
+    by: Annotated[
+        list[str] | None, option(OUTPUT, "Also give each level of these columns.", metavar="A,B")
+    ] = None,
     positive: Annotated[
         Text, option(OUTPUT, "The class whose measures lead.", metavar="LABEL")
     ] = None,
@@ -217,15 +245,21 @@ def evaluate(
         bool, option(OUTPUT, "Put the worst mistakes' images in the page.", "--thumbnails")
     ] = False,
     root: MovedImages = None,
-    method: OwnClass = None,
+    model: EncoderCopy = None,
+    device: Device = "auto",
 ) -> None:
-    """Score a fitted model on a test split or another cache, with intervals and curves."""
+    """Score a fitted model, or cross-validate a method, with intervals, subgroups and shortcuts."""
     from adapters.commands.model_summaries import evaluation_summary
+    from adapters.methods.registry import parse_settings
 
+    if len(files) > 2:
+        raise featcache.FeatcacheError("Give one cache, and at most one model before it.")
     result = adapters.evaluate(
-        fitted,
-        cache,
-        output,
+        fitted=files[0] if len(files) == 2 else None,
+        cache=files[-1],
+        output=output,
+        folds=folds,
+        by=by,
         labels=labels,
         columns=columns,
         target=target,
@@ -236,6 +270,11 @@ def evaluate(
         separate_patients=separate_patients,
         thumbnails=thumbnails,
         root=root,
-        method=method,
+        method=",".join(method) if method else None,
+        settings=parse_settings(settings or ()),
+        shots=shots,
+        sensitivity=shares(sensitivity, "--sensitivity"),
+        model=model,
+        device=device,
     )
     say(f"{evaluation_summary(result)}\n\nOpen {result.page}")

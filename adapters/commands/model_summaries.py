@@ -5,6 +5,7 @@ import sys
 import threading
 import webbrowser
 from collections import Counter
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args, get_origin, get_type_hints
 
@@ -18,10 +19,12 @@ from adapters.methods.registry import name_of
 from featcache.internal import name_some
 
 if TYPE_CHECKING:
-    from adapters.evaluation.evaluation import Evaluation
+    from adapters.evaluation.result import Evaluation
+    from adapters.evaluation.subgroups import Subgroup
 
 SUSPECTS_SHOWN = 10
 CLASSES_SHOWN = 30
+LEVELS_SHOWN = 12
 
 
 def method_details(kind: type[Adapter]) -> str:
@@ -43,17 +46,15 @@ def fit_summary(model: Model, suspects_file: Path | None) -> str:
     lines = [
         f"Fitted {model.method} on {model.labels_used:,} labels in {len(model.classes):,} classes."
     ]
-    if model.never_predicted:
+    if model.rule.never_predicted:
         lines.append(
-            f"No training label for {name_some(model.never_predicted)}: such a class is never "
+            f"No training label for {name_some(model.rule.never_predicted)}: such a class is never "
             "predicted. `featcache suggest` looks for images of it to label."
         )
     if threshold := model.description.threshold:
-        from scipy.special import expit
-
         lines.append(
             f"To find {100 * threshold.sensitivity:g}% of {threshold.label}, an image is given that label "
-            f"from a probability of {expit(threshold.log_odds):.3g}, or when it is the likeliest. "
+            f"from a probability of {threshold.probability:.3g}, or when it is the likeliest. "
             "The figures below include that threshold."
         )
     lines.append(_held_out_estimate(report))
@@ -71,7 +72,7 @@ def fit_summary(model: Model, suspects_file: Path | None) -> str:
     if recalls and len(model.classes) <= CLASSES_SHOWN:
         by_class = [(c, n, recalls.get(c, "unknown")) for c, n in report.label_counts.items()]
         lines.append(aligned([("class", "labels", "held-out recall"), *by_class]))
-    lines.append(_calibration(model.calibrated))
+    lines.append(_calibration(model.rule.calibrated))
     if report.suspects:
         rows = [
             (s.path, s.label, s.looks_like, f"{s.probability:.0%}")
@@ -133,20 +134,50 @@ def prediction_summary(predictions: Predictions, with_prevalence: bool) -> str:
 
 
 def evaluation_summary(evaluation: "Evaluation") -> str:
-    from adapters.evaluation.notes import NO_INTERVAL_FOR_CALIBRATION
-    from adapters.evaluation.page import name_of, shown
+    from adapters.evaluation.sentences import answer, label_of, limits_of_intervals, shown
 
-    metrics, classes = evaluation.metrics, evaluation.model.classes
+    parts = ["\n".join(answer(evaluation))]
+    for _, levels in groupby(evaluation.subgroups, lambda each: each.column):
+        parts.append(_subgroup_table(list(levels), evaluation.leading_measures))
+
+    methods = evaluation.each_method
+    header = [each.scored.method for each in methods] if evaluation.rivals else ["% (95% interval)"]
     overall = [
-        (name_of(name), shown(found)) for (name, label), found in metrics.items() if not label
+        (label_of(key), *(shown(each.metrics[key]) for each in methods))
+        for key in evaluation.metrics
+        if not key[1]
     ]
-    positive = f" Positive is {evaluation.positive}." * bool(evaluation.positive)
-    lines = [f"{evaluation.title}.{positive}", aligned([("measure", "% (95% interval)"), *overall])]
-    if len(classes) <= CLASSES_SHOWN:
-        names = ("sensitivity", "specificity", "auroc")
-        rows = [(label, *(shown(metrics[name, label]) for name in names)) for label in classes]
-        lines.append(aligned([("class", *map(name_of, names)), *rows]))
-    return "\n\n".join([*lines, NO_INTERVAL_FOR_CALIBRATION])
+    measure = f"measure, with {evaluation.positive} positive" if evaluation.positive else "measure"
+    parts.append(aligned([(measure, *header), *overall]))
+
+    cases, names = evaluation.cases, ("sensitivity", "specificity", "auroc")
+    if len(evaluation.classes) <= CLASSES_SHOWN:
+        by_class = [
+            (
+                label,
+                cases.patients(cases.labels == at),
+                *(shown(evaluation.metrics[name, label]) for name in names),
+            )
+            for at, label in enumerate(evaluation.classes)
+        ]
+        titles = (label_of((name, "")) for name in names)
+        parts.append(aligned([("class", "patients", *titles), *by_class]))
+    return "\n\n".join([*parts, limits_of_intervals(evaluation)])
+
+
+def _subgroup_table(levels: list["Subgroup"], keys: list[tuple[str, str]]) -> str:
+    from adapters.evaluation.sentences import label_of, shown
+
+    largest = sorted(levels, key=lambda each: -each.patients)[:LEVELS_SHOWN]
+    rows: list[tuple[object, ...]] = [
+        (levels[0].column, "cases", "patients", *map(label_of, keys), "")
+    ]
+    for each in largest if len(largest) < len(levels) else levels:
+        figures = (shown(each.metrics[key]) for key in keys)
+        remark = "too few to rank" if each.too_few else ""
+        rows.append((each.level, each.cases, each.patients, *figures, remark))
+    smaller = len(levels) - len(largest)
+    return aligned(rows) + (f"\nThe page has {smaller} smaller ones too." if smaller else "")
 
 
 def serving_summary(address: str, port: int, file: Path) -> str:

@@ -52,7 +52,7 @@ class Dataset:
         self.cache, self.device, self._encoder_copy = cache, device, encoder_copy
         self._root = root
         self.info = cache.header.dataset
-        self.target = target
+        self.target, self.columns = target, columns
         images = internal.table_for(cache, corrections, columns, target, where)
         self.texts = internal.texts_for(cache, images, target)
         self.labels = self._labels_of(images, every_class) if classes is None else list(classes)

@@ -1,14 +1,17 @@
-"""Which of a cache's images a model may be scored on, and the scores of their patients."""
+"""Which of a cache's images may be scored, and a fitted model's scores for them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from adapters.evaluation.scored import Scored
 from adapters.fitted.model import Model
 from adapters.fitted.model_file import hash_numbers
 from featcache import Cache, FeatcacheError
-from featcache.internal import NEARLY_ALL, Table, name_some
+from featcache.internal import NEARLY_ALL, Table, limits, name_some
+
+MOST_IMAGES_TIMES_CLASSES = 200_000_000
 
 
 class Selection(NamedTuple):
@@ -24,7 +27,7 @@ class Selection(NamedTuple):
     rows: np.ndarray
     images: str
     left_out: dict[str, int]
-    in_pool: int
+    in_pool: int = 0
 
 
 def select(model: Model, cache: Cache, images: Table, separate_patients: bool) -> Selection:
@@ -42,25 +45,33 @@ def select(model: Model, cache: Cache, images: Table, separate_patients: bool) -
         raise FeatcacheError(f"{cache.path} has no labelled image to score. Give `labels`.")
 
     shared = trace.overlapping(cache, images, separate_patients) if trace else np.zeros_like(wanted)
-    conflicting = images.conflicting()
-    usable = wanted & ~shared & ~conflicting
-    rows = np.sort(images.distinct_rows(usable))
-    left_out = {
-        "share a picture or a patient with the model's training": int((wanted & shared).sum()),
-        "are filed under two labels": int((wanted & ~shared & conflicting).sum()),
-        "are copies of another": int(usable.sum()) - len(rows),
-    }
-    left_out = {why: count for why, count in left_out.items() if count}
+    rows, left_out = usable_rows(
+        images, wanted, {"share a picture or a patient with the model's training": shared}
+    )
     if not len(rows):
         reasons = " and ".join(f"{count:,} {why}" for why, count in left_out.items())
         raise FeatcacheError(
-            f"Nothing is left to test on in {cache.path}: of {which}, {reasons}. Mark some rows as "
-            "'test' in a table of `labels`, and fit again; or use another cache."
+            f"Nothing is left to test on in {cache.path}: of {which}, {reasons}. Cross-validate, by "
+            "giving the cache alone with `folds=5`; or mark some rows as 'test' in a table of "
+            "`labels`, and fit again."
         )
     in_pool = 0
     if model.adapter.needs.pool and model.seen_unlabelled is not None:
         in_pool = int(np.isin(hash_numbers(images.sha256[rows]), model.seen_unlabelled).sum())
     return Selection(rows, which, left_out, in_pool)
+
+
+def usable_rows(
+    images: Table, wanted: np.ndarray, unusable: dict[str, np.ndarray]
+) -> tuple[np.ndarray, dict[str, int]]:
+    """One row for each `wanted` picture; and how many are left out, by reason. The rest are masks."""
+    left_out = {}
+    for reason, mask in (unusable | {"are filed under two labels": images.conflicting()}).items():
+        left_out[reason] = int((wanted & mask).sum())
+        wanted = wanted & ~mask
+    rows = np.sort(images.distinct_rows(wanted))
+    left_out["are copies of another"] = int(wanted.sum()) - len(rows)
+    return rows, {reason: count for reason, count in left_out.items() if count}
 
 
 def _is_own_cache(model: Model, images: Table) -> bool:
@@ -73,7 +84,7 @@ def _is_own_cache(model: Model, images: Table) -> bool:
     return bool(len(found) and found.mean() >= NEARLY_ALL)
 
 
-def in_models_classes(
+def _in_models_classes(
     labels: np.ndarray, names: Sequence[str], model: Model, where: object
 ) -> np.ndarray:
     """labels: numbers among the cache's `names`. Classes are matched by label."""
@@ -86,28 +97,22 @@ def in_models_classes(
     return np.array([number.get(name, -1) for name in names])[labels]
 
 
-def by_patient(
-    scores: np.ndarray, labels: np.ndarray, patients: np.ndarray, positive: int | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each patient's first image, the log of their images' mean probability, and their label.
-
-    scores: log probabilities [images, classes]. A patient is `positive` if any of their images is.
-    """
-    names, first, patient, sizes = np.unique(
-        patients, return_index=True, return_inverse=True, return_counts=True
+def score_model(
+    model: Model, cache: Cache, images: Table, rows: np.ndarray, encoder_copy: str | None
+) -> Scored:
+    size = len(rows) * len(model.classes)
+    limits.refuse_past(MOST_IMAGES_TIMES_CLASSES, size, "images x classes", cache.path)
+    labels = _in_models_classes(images.label[rows], images.classes, model, cache.path)
+    scores, unfamiliar = model.score_rows(cache, rows, limits.listed(encoder_copy))
+    return Scored(
+        method=model.method,
+        rows=rows,
+        names=images.path[rows],
+        labels=labels,
+        units=images.units()[rows],
+        scores=scores,
+        fold=np.zeros_like(rows),
+        rules=[model.rule],
+        fold_names=[],
+        unfamiliar=unfamiliar,
     )
-    summed = np.full((len(names), scores.shape[1]), -np.inf)
-    np.logaddexp.at(summed, patient, scores.astype(np.float64))
-
-    own_label = labels[first]
-    disagrees = labels != own_label[patient]
-    if positive is not None:
-        own_label[patient[labels == positive]] = positive
-        disagrees &= own_label[patient] != positive
-    if disagrees.any():
-        mixed = name_some(names[np.unique(patient[disagrees])])
-        raise FeatcacheError(
-            f"The images of {mixed} have different labels, so `per=group` has no one answer for "
-            "them. If a patient is of one class once any image is, name it with `positive`."
-        )
-    return first, summed - np.log(sizes)[:, None], own_label

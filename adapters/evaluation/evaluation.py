@@ -1,125 +1,42 @@
-"""`evaluate`: a fitted model on images that it has never seen."""
+"""`evaluate`: a fitted model on images that it has never seen, or a method by cross-validation."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
-
-import numpy as np
+from typing import get_args
 
 import featcache
-from adapters.evaluation.cases import Selection, by_patient, in_models_classes, select
-from adapters.evaluation.measures import OVERALL, Cases, measures_with_intervals
+from adapters.episodes.dataset import Dataset
+from adapters.evaluation.cases import score_model, select
+from adapters.evaluation.cross_validation import cross_validate, plan_folds
+from adapters.evaluation.measures import differences, measures_with_intervals, named
 from adapters.evaluation.notes import notes_on
-from adapters.fitted.decisions import class_number
+from adapters.evaluation.result import Compared, Evaluation, Per
+from adapters.evaluation.scored import Scored
+from adapters.evaluation.subgroups import levels_of_cases, subgroups_of
+from adapters.fitted.decisions import class_number, class_shares
+from adapters.fitted.fitting import DEFAULT_METHOD, promise_of
 from adapters.fitted.model import Model
 from adapters.fitted.predicting import load
-from adapters.methods.registry import MethodArgument
-from adapters.scores.intervals import Interval
+from adapters.methods.listing import BUILT_IN
+from adapters.methods.registry import MethodArgument, Settings, choose
+from adapters.scores.levels import Levels
+from adapters.scores.shortcut_advice import shortcut_warnings
+from adapters.scores.shortcuts import descriptive_columns, find_shortcuts
 from featcache import Cache, FeatcacheError, internal
-from featcache.internal import AnyPath, limits
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.figure import Figure
+from featcache.internal import AnyPath, Table, limits
 
 log = logging.getLogger(__name__)
 
-Per = Literal["image", "group"]
-
-COLUMNS = ("metric", "class", "value", "low", "high")
-OF_THE_POSITIVE_CLASS = (
-    "sensitivity",
-    "specificity",
-    "ppv",
-    "npv",
-    "auroc",
-    "average_precision",
-    "calibration_error",
-)
-MOST_CASES_TIMES_CLASSES = 200_000_000
-MOST_CURVES = 10
-
-
-@dataclass(repr=False)
-class Evaluation:
-    """What `evaluate` found.
-
-    Attributes:
-        metrics: By measure and class; the class is "" for an overall measure.
-        prevalence: How common the classes were said to be. Empty if equally.
-        names: Each case's path or, per group, its patient.
-        rows: Each case's row in the cache or, per group, its first image's.
-        notes: What a reader of the numbers must know.
-        page: The path of evaluation.html, if it was written.
-    """
-
-    model: Model
-    dataset: str
-    per: Per
-    positive: str | None
-    prevalence: Mapping[str, float]
-    selection: Selection
-    cases: Cases
-    names: np.ndarray
-    rows: np.ndarray
-    metrics: dict[tuple[str, str], Interval]
-    notes: list[str]
-    page: Path | None = None
-
-    @property
-    def title(self) -> str:
-        count, patients = len(self.cases.labels), self.cases.units.max() + 1
-        scored = f"{count:,} {'images' if self.per == 'image' else 'groups'}"
-        scored += f" in {patients:,} groups" * bool(self.per == "image" and patients < count)
-        return f"{self.model.method} on {self.selection.images} of {self.dataset}: {scored}"
-
-    def to_frame(self) -> "pd.DataFrame":
-        """The columns of metrics.csv."""
-        import pandas as pd
-
-        return pd.DataFrame(
-            [(*key, *found) for key, found in self.metrics.items()], columns=COLUMNS
-        )
-
-    def confusion(self) -> "pd.DataFrame":
-        """Counts, with a row for each true class and a column for each predicted one."""
-        import pandas as pd
-
-        counts = np.zeros((self.cases.classes,) * 2, np.int64)
-        np.add.at(counts, (self.cases.labels, self.cases.predicted), 1)
-        return pd.DataFrame(counts, self.model.classes, self.model.classes)
-
-    def drawn_classes(self) -> list[int]:
-        """The positive class; or else those that have a case, and of very many, the hardest."""
-        classes = self.model.classes
-        present = np.unique(self.cases.labels).tolist()
-        if self.positive and classes.index(self.positive) in present:
-            return [classes.index(self.positive)]
-        hardest = sorted(present, key=lambda at: self.metrics["auroc", classes[at]].value)
-        return sorted(hardest[:MOST_CURVES])
-
-    def figures(self) -> dict[str, "Figure"]:
-        """`roc`, `precision-recall` and `reliability`."""
-        from adapters.evaluation.curves import curve_figures
-        from adapters.report.style import styled
-
-        with styled(self.model.classes):
-            return curve_figures(self.cases, self.model.classes, self.drawn_classes())
-
-    def __repr__(self) -> str:
-        return f"Evaluation({self.title})"
-
-    def _repr_html_(self) -> str:
-        return internal.html_summary(self.title, self.to_frame())
-
 
 def evaluate(
-    fitted: AnyPath | Model,
-    cache: AnyPath,
+    fitted: AnyPath | Model | None = None,
+    cache: AnyPath | None = None,
     output: AnyPath | None = None,
     *,
+    folds: int | str | None = None,
+    by: str | Sequence[str] | None = None,
     labels: AnyPath | Sequence[AnyPath] | None = None,
     columns: featcache.Columns = featcache.Columns(),
     target: str | None = None,
@@ -130,106 +47,208 @@ def evaluate(
     separate_patients: bool = False,
     thumbnails: bool = False,
     root: AnyPath | None = None,
-    method: MethodArgument | None = None,
+    method: MethodArgument | Sequence[MethodArgument] | None = None,
+    settings: Settings | None = None,
+    shots: int | None = None,
+    sensitivity: Mapping[str, float] | None = None,
+    model: str | None = None,
+    device: str | None = None,
 ) -> Evaluation:
-    """Score a model on its cache's test split, or on all of another cache (docs/evaluate.md).
+    """Score a fitted model, or cross-validate methods (docs/evaluate.md).
 
-    Whatever shares a picture or a patient with the model's training is left out, and counted.
+    `evaluate(model, cache)` scores its own cache's test split, or all of another cache. Whatever
+    shares a picture or a patient with its training is left out, and counted.
+    `evaluate(cache, folds=5)` scores every labelled image by a fit without its patient.
 
     Args:
-        fitted: A model, or its file.
+        fitted: A model, or its file. With `folds` there is none, and the cache may stand here.
         cache: A cache or its path.
-        output: A folder for evaluation.html, metrics.csv and the counts behind the curves.
-        labels: Tables of labels, splits and groups. A later one overrides an earlier.
+        output: A folder for evaluation.html and its tables.
+        folds: How many folds; or a column, to leave out each of its values in turn.
+        by: Columns, for the measures in each of their levels.
+        labels: Tables of labels, splits, groups and other columns. A later one overrides an earlier.
         columns: The names of those tables' columns.
         target: The column that holds the true labels. By default the one that the model predicts.
-        where: The rows to score, such as `{"view": ["PA", "AP"]}` or "view=PA,AP".
+        where: The rows to use, such as `{"view": ["PA", "AP"]}` or "view=PA,AP".
         positive: The class whose measures lead. By default the one that has a threshold, if any.
         prevalence: How common classes are among these images, as for `predict`.
         per: "group" scores patients, each by the mean of their images' probabilities.
         separate_patients: The cache's patients are not the model's, even where their ids match.
         thumbnails: Put the images of the worst mistakes in the page.
-        root: Where those images are, if they have moved.
-        method: As for `load`.
+        root: Where the images are, if they have moved.
+        method: With `folds`, one or several, as for `adapt`. Otherwise as for `load`.
+        settings, shots, sensitivity: With `folds`, as for `fit`.
+        model: Where the encoder is, for a method that needs it.
+        device: "cpu", "cuda" or "cuda:N".
     """
     from adapters.evaluation.page import check_folder, write_folder
 
     limits.require_among(get_args(Per), per=per)
+    limits.require_whole(1, None, shots=shots)
+    fitted, cache = _model_and_cache(fitted, cache, folds)
+    if fitted is not None:
+        _refuse("needs `folds`", settings=settings, shots=shots, sensitivity=sensitivity)
+        _refuse("needs `thumbnails`", root=root and not thumbnails)
+    else:
+        _refuse("is about a fitted model", separate_patients=separate_patients)
     tables = list(map(Path, limits.listed(labels)))
-    if root and not thumbnails:
-        raise FeatcacheError("`root` says where the pictures are, so it needs `thumbnails`.")
     if output:
         check_folder(Path(output), [cache, *tables])
-    model = fitted if isinstance(fitted, Model) else load(fitted, method=method, device="cpu")
+
     with Cache(cache) as opened, internal.exact_float32():
         pictures = internal.Pictures(opened, root) if thumbnails else None
-        if target is None and columns.label is None:
-            target = model.description.target
-        images = internal.table_for(opened, tables, columns, target, where)
-        evaluation = _evaluate(
-            model, opened, images, positive, prevalence or {}, per, separate_patients
+        loaded, fold_column = None, ""
+        if fitted is not None:
+            loaded = _loaded(fitted, method, device)
+            if target is None and columns.label is None:
+                target = loaded.description.target
+            images = internal.table_for(opened, tables, columns, target, where)
+            threshold = loaded.description.threshold
+            positive = _spelled(
+                positive or (threshold.label if threshold else None), loaded.classes
+            )
+            by_columns = _column_names(by, images, opened.path)
+            selection = select(loaded, opened, images, separate_patients)
+            each_method = [score_model(loaded, opened, images, selection.rows, model)]
+        else:
+            choices = choose(DEFAULT_METHOD if method is None else method, settings or {})
+            on, at = featcache.pick_device(device, float64=True), Path(root) if root else None
+            dataset = Dataset(
+                opened, on, tables, model, columns=columns, root=at, target=target, where=where
+            )
+            images = _for_cross_validation(dataset)
+            promise = promise_of(sensitivity or {}, dataset.labels)
+            positive = _spelled(positive or next(iter(sensitivity or {}), None), dataset.labels)
+            by_columns = _column_names(by, images, opened.path)
+            if prevalence:  # a slip must not wait for the fits
+                class_shares(prevalence, dataset.labels)
+            plan = plan_folds(dataset, int(folds) if str(folds).isdecimal() else folds)  # type: ignore[arg-type]
+            selection, fold_column = plan.selection, plan.column
+            each_method = cross_validate(dataset, plan, choices, shots, promise)
+
+        by_image = each_method[0]
+        if per == "group":
+            each_method = [scored.by_patient(images, positive) for scored in each_method]
+        cases = each_method[0].cases(prevalence or {})
+        encoders = loaded.description.encoders if loaded else opened.header.encoders
+        if not loaded and not choices[0].kind.needs.all_encoders:
+            encoders = encoders[:1]
+        evaluation = Evaluation(
+            model=loaded,
+            dataset=opened.header.dataset.name,
+            encoders=[encoder.name for encoder in encoders],
+            target=target,
+            where=_in_words(where),
+            fold_column=fold_column,
+            shots=shots,
+            per=per,
+            has_groups=any(images.patient[selection.rows]),
+            positive=positive,
+            prevalence=prevalence or {},
+            selection=selection,
+            by_image=by_image,
+            scored=each_method[0],
+            cases=cases,
+            metrics=named(measures_with_intervals(cases), by_image.classes, positive),
         )
-    for note in evaluation.notes:
-        log.warning(note)
+        evaluation.rivals = [_rival(evaluation, scored) for scored in each_method[1:]]
+        _add_subgroups(evaluation, images, by_columns)
+        checked = descriptive_columns(images, opened, columns, target)
+        evaluation.shortcuts = find_shortcuts(
+            images, checked, by_image.rows, by_image.scores, by_image.labels
+        )
+        evaluation.notes = notes_on(evaluation)
+
+    table_options = {"labels": tables, "columns": columns, "target": target, "where": where}
+    untested = [each for each in evaluation.shortcuts if each.column != fold_column]
+    for warning in [*evaluation.notes, *shortcut_warnings(untested, opened.path, table_options)]:
+        log.warning(warning)
     if output:
         evaluation.page = write_folder(Path(output), evaluation, pictures)
     return evaluation
 
 
-def _evaluate(
-    model: Model,
-    cache: Cache,
-    images: "internal.Table",
-    positive: str | None,
-    prevalence: Mapping[str, float],
-    per: Per,
-    separate_patients: bool,
-) -> Evaluation:
-    classes, threshold = model.classes, model.description.threshold
-    positive = positive or (threshold.label if threshold else None)
-    leading = None if positive is None else class_number(positive, classes, "positive")
-    selection = select(model, cache, images, separate_patients)
-    rows, names = selection.rows, images.path[selection.rows]
-    limits.refuse_past(
-        MOST_CASES_TIMES_CLASSES, len(rows) * len(classes), "images x classes", cache.path
+def _model_and_cache(
+    fitted: AnyPath | Model | None, cache: AnyPath | None, folds: object
+) -> tuple[AnyPath | Model | None, AnyPath]:
+    if folds is None and fitted is not None and cache is not None:
+        return fitted, cache
+    given = [each for each in (fitted, cache) if each is not None]
+    if folds is not None and len(given) == 1 and not isinstance(given[0], Model):
+        return None, given[0]
+    raise FeatcacheError(
+        "Give a fitted model and a cache; or, to cross-validate, a cache alone with `folds=5`."
     )
-    true = in_models_classes(images.label[rows], images.classes, model, cache.path)
-    scores, unfamiliar = model.score_rows(cache, rows)
 
-    units = images.units()[rows]
-    has_groups = any(images.patient[rows])
-    if per == "group":
-        if not has_groups:
-            raise FeatcacheError(f"{cache.path} has no groups. Give them in a table of `labels`.")
-        patients = np.where(images.patient[rows] == "", names, images.patient[rows])
-        first, scores, true = by_patient(scores, true, patients, leading)
-        names, rows, units = patients[first], rows[first], units[first]
-    adjusted, predicted = model.decide(scores, prevalence)
-    cases = Cases(adjusted, predicted, true, np.unique(units, return_inverse=True)[1])
 
-    evaluation = Evaluation(
-        model=model,
-        dataset=cache.header.dataset.name,
-        per=per,
-        positive=None if leading is None else classes[leading],
-        prevalence=prevalence,
-        selection=selection,
-        cases=cases,
-        names=names,
-        rows=rows,
-        metrics=_named_measures(cases, classes, leading),
-        notes=[],
+def _refuse(because: str, **options: object) -> None:
+    if idle := [name for name, value in options.items() if value]:
+        raise FeatcacheError(f"`{idle[0]}` {because}, and does nothing here.")
+
+
+def _loaded(
+    fitted: AnyPath | Model,
+    method: MethodArgument | Sequence[MethodArgument] | None,
+    device: str | None,
+) -> Model:
+    if isinstance(fitted, Model):
+        return fitted
+    own_class, *others = limits.listed(method) or [None]
+    if others or "," in str(own_class):
+        raise FeatcacheError("A fitted model has one method. `folds` compares several.")
+    return load(fitted, method=own_class, device=device)
+
+
+def _for_cross_validation(dataset: Dataset) -> Table:
+    """The data set's table, in which every split may now be trained on."""
+    dataset.require_classes()
+    dataset.check_settings(list(BUILT_IN))
+    with_splits = dataset.images
+    if (with_splits.labelled & with_splits.in_split("test")).any():
+        log.warning("The folds take in the test split too. `where=split=train` keeps it unseen.")
+    dataset.images = with_splits.without(["split"])
+    return with_splits
+
+
+def _spelled(positive: str | None, classes: list[str]) -> str | None:
+    return classes[class_number(positive, classes, "positive")] if positive else None
+
+
+def _column_names(by: str | Sequence[str] | None, images: Table, where: Path) -> list[str]:
+    """From names, or texts with commas between them. A column's own name may hold a comma too."""
+    names = []
+    for text in limits.listed(by):
+        parts = [text] if text in images.cells else text.split(",")
+        names += [internal.column_named(images, part.strip(), where) for part in parts]
+    return list(dict.fromkeys(names))
+
+
+def _in_words(where: "internal.Where") -> str:
+    if isinstance(where, Mapping):
+        where = [f"{name}={','.join(map(str, limits.listed(own)))}" for name, own in where.items()]
+    return " and ".join(limits.listed(where))
+
+
+def _rival(evaluation: Evaluation, scored: Scored) -> Compared:
+    classes, positive = evaluation.classes, evaluation.positive
+    cases = scored.cases(evaluation.prevalence)
+    metrics = named(measures_with_intervals(cases), classes, positive)
+    return Compared(
+        scored, cases, metrics, named(differences(evaluation.cases, cases), classes, positive)
     )
-    evaluation.notes = notes_on(evaluation, scores, has_groups, unfamiliar)
-    return evaluation
 
 
-def _named_measures(
-    cases: Cases, classes: list[str], positive: int | None
-) -> dict[tuple[str, str], Interval]:
-    """A `positive` class's own measures come first, and are the overall ones of those names."""
-    found = measures_with_intervals(cases)
-    if positive is not None:
-        leading = {(name, OVERALL): found[name, positive] for name in OF_THE_POSITIVE_CLASS}
-        found = leading | {key: value for key, value in found.items() if key not in leading}
-    return {(name, "" if at is None else classes[at]): value for (name, at), value in found.items()}
+def _add_subgroups(evaluation: Evaluation, images: Table, by: list[str]) -> None:
+    scored, cases, naming = (
+        evaluation.scored,
+        evaluation.cases,
+        (evaluation.classes, evaluation.positive),
+    )
+    if column := evaluation.fold_column:
+        # Each site was scored by one model that saw none of it, so its patients are independent.
+        sites = Levels(scored.fold_names, scored.fold)
+        evaluation.subgroups += subgroups_of(column, sites, replace(cases, inflation=1.0), *naming)
+    for column in by:
+        if column != evaluation.fold_column:
+            levels = levels_of_cases(column, images, evaluation.by_image, scored)
+            evaluation.subgroups += subgroups_of(column, levels, cases, *naming)

@@ -4,7 +4,7 @@ The work is one pass over the cases for each class, so it grows with cases x cla
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,21 +14,44 @@ from adapters.scores import metrics
 from adapters.scores.intervals import Estimate, Interval, typical_size
 
 OVERALL = None
-# The measures that are averaged over the classes, and the name of each mean.
-AVERAGED = {"sensitivity": "balanced_accuracy", "f1": "macro_f1", "auroc": "auroc"}
+OF_THE_POSITIVE_CLASS = (
+    "sensitivity",
+    "specificity",
+    "ppv",
+    "npv",
+    "auroc",
+    "average_precision",
+    "calibration_error",
+)
+# The measures that are averaged over the classes.
+AVERAGED = ("sensitivity", "f1", "auroc")
 
 Key = tuple[str, int | None]
 """A measure's name, and its class or OVERALL."""
+Measures = dict[tuple[str, str], Interval]
+"""By a measure's name and its class's, which is "" for an overall measure."""
 
 
 @dataclass(frozen=True)
 class Cases:
-    """What is scored: images, or patients. `units` numbers the patients, from 0 with no gaps."""
+    """What is scored: images, or patients. `units` numbers the patients, from 0 with no gaps.
+
+    `inflation` multiplies the variance behind an interval.
+    """
 
     log_probabilities: np.ndarray  # [cases, classes]
     predicted: np.ndarray
     labels: np.ndarray
     units: np.ndarray
+    inflation: float = 1.0
+
+    def take(self, mask: np.ndarray) -> "Cases":
+        units = np.unique(self.units[mask], return_inverse=True)[1]
+        arrays = self.log_probabilities[mask], self.predicted[mask], self.labels[mask]
+        return Cases(*arrays, units, self.inflation)
+
+    def patients(self, mask: np.ndarray | slice = slice(None)) -> int:
+        return len(np.unique(self.units[mask]))
 
     @property
     def classes(self) -> int:
@@ -50,26 +73,48 @@ class Cases:
 
 
 def measures_with_intervals(cases: Cases) -> dict[Key, Interval]:
-    """The overall measures, and then each class's against the rest."""
-    by_class: dict[Key, Interval] = {}
-    means = {name: _MeanOverClasses(len(cases.unit_sizes)) for name in AVERAGED}
+    return {key: estimate.interval(cases.inflation) for key, estimate in _estimates(cases)}
+
+
+def differences(cases: Cases, rival: Cases) -> dict[Key, Interval]:
+    """Each measure less that of another method's answers for the same cases."""
+    pairs = zip(_estimates(cases), _estimates(rival), strict=True)
+    return {key: ours.minus(theirs, cases.inflation) for (key, ours), (_, theirs) in pairs}
+
+
+def named(found: dict[Key, Interval], classes: Sequence[str], positive: str | None) -> Measures:
+    """The overall measures first. A `positive` class's own lead, and replace those of their names."""
+    leading = {}
+    if positive is not None:
+        label = classes.index(positive)
+        leading = {(name, ""): found[name, label] for name in OF_THE_POSITIVE_CLASS}
+    overall = {(name, ""): value for (name, at), value in found.items() if at is None}
+    by_class = {(name, classes[at]): value for (name, at), value in found.items() if at is not None}
+    return leading | {key: value for key, value in overall.items() if key not in leading} | by_class
+
+
+def _estimates(cases: Cases) -> Iterator[tuple[Key, Estimate]]:
+    """Each class's measures against the rest, and then the overall ones."""
+    sizes = cases.unit_sizes
+
+    def without_interval(value: float) -> Estimate:
+        return Estimate(value, np.zeros(len(sizes)), 1.0, units=0)
+
+    means = {name: _MeanOverClasses(len(sizes)) for name in AVERAGED}
     for label in range(cases.classes):
         units_in_class = np.unique(cases.units[cases.labels == label])
         for name, estimate in _OneClass(cases, label).estimates():
-            by_class[name, label] = estimate.interval()
+            yield (name, label), estimate
             if name in means and len(units_in_class):
                 means[name].add(estimate, units_in_class)
-        by_class["calibration_error", label] = Interval(cases.calibration_error(label))
+        yield ("calibration_error", label), without_interval(cases.calibration_error(label))
 
-    right, sizes = cases.by_unit(cases.predicted == cases.labels), cases.unit_sizes
-    overall = {
-        "accuracy": Estimate.of_ratio(right, sizes, typical_size(sizes)).interval(),
-        "balanced_accuracy": means["sensitivity"].estimate(classes_hurt=1).interval(),
-        "macro_f1": means["f1"].estimate(classes_hurt=2).interval(),
-        "auroc": means["auroc"].estimate(classes_hurt=2).interval(),
-        "calibration_error": Interval(_overall_calibration_error(cases)),
-    }
-    return {(name, OVERALL): found for name, found in overall.items()} | by_class
+    right = cases.by_unit(cases.predicted == cases.labels)
+    yield ("accuracy", OVERALL), Estimate.of_ratio(right, sizes, typical_size(sizes))
+    yield ("balanced_accuracy", OVERALL), means["sensitivity"].estimate(classes_hurt=1)
+    yield ("macro_f1", OVERALL), means["f1"].estimate(classes_hurt=2)
+    yield ("auroc", OVERALL), means["auroc"].estimate(classes_hurt=2)
+    yield ("calibration_error", OVERALL), without_interval(_overall_calibration_error(cases))
 
 
 def _overall_calibration_error(cases: Cases) -> float:

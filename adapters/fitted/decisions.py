@@ -2,10 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
+from adapters.methods.base import Adapter
+from adapters.methods.missing_classes import AmongLabelled
 from featcache import FeatcacheError
 from featcache.internal import name_some, records, same_but_for_case
 
@@ -18,6 +22,10 @@ class Threshold(records.Record):
     label: str
     sensitivity: float
     log_odds: float
+
+    @property
+    def probability(self) -> float:
+        return math.exp(-np.logaddexp(0, -self.log_odds))
 
 
 class HeldOut(NamedTuple):
@@ -110,20 +118,49 @@ def class_shares(prevalence: Mapping[str, float], classes: Sequence[str]) -> np.
     return shares
 
 
-def with_shares(log_probabilities: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Bayes' rule, from equally common classes to those `shares`. Both are [..., classes]."""
-    weighted = log_probabilities + np.log(shares)
-    return weighted - np.logaddexp.reduce(weighted, axis=-1, keepdims=True)
+@dataclass(frozen=True)
+class Rule:
+    """How a fitted method's probabilities become labels.
 
+    Attributes:
+        calibrated: Whether the probabilities were fitted to held-out images.
+        never_predicted: The classes that had no training label.
+    """
 
-def decide(
-    log_probabilities: np.ndarray,
-    likeliest: np.ndarray,
-    threshold: Threshold | None,
-    classes: Sequence[str],
-) -> np.ndarray:
-    """Each image's class. A threshold only ever adds to its class, so it cannot cost sensitivity."""
-    if threshold is None:
-        return likeliest
-    label = classes.index(threshold.label)
-    return np.where(log_odds(log_probabilities[:, label]) >= threshold.log_odds, label, likeliest)
+    classes: list[str]
+    calibrated: bool
+    never_predicted: list[str]
+    threshold: Threshold | None
+
+    @classmethod
+    def of(cls, adapter: Adapter, classes: list[str], threshold: Threshold | None) -> "Rule":
+        never = []
+        if isinstance(adapter, AmongLabelled) and not adapter.zero_shot_.numel():
+            never = list(compress(classes, (~adapter.labelled_).tolist()))
+        return cls(classes, adapter.temperature_ is not None, never, threshold)
+
+    def decide(
+        self, scores: np.ndarray, prevalence: Mapping[str, float] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The log probabilities [images, classes] at a `prevalence`, and each image's class.
+
+        A threshold only ever adds to its class, whatever the prevalence, so it keeps its promise.
+        """
+        adjusted = self._at(prevalence, scores) if prevalence else scores
+        chosen = adjusted.argmax(1)
+        if self.threshold:
+            label = self.classes.index(self.threshold.label)
+            chosen[log_odds(scores[:, label]) >= self.threshold.log_odds] = label
+        return adjusted, chosen
+
+    def _at(self, prevalence: Mapping[str, float], scores: np.ndarray) -> np.ndarray:
+        """Bayes' rule, from equally common classes. One that is never predicted takes no share."""
+        if not self.calibrated:
+            raise FeatcacheError("The model is uncalibrated, so `prevalence` would mislead.")
+        is_predicted = ~np.isin(self.classes, self.never_predicted)
+        shares = class_shares(prevalence, list(compress(self.classes, is_predicted)))
+        weighted = scores.astype(np.float64)
+        weighted[:, is_predicted] += np.log(shares)
+        # About the likeliest class, so that probabilities near 1 keep their digits.
+        weighted -= weighted.max(1, keepdims=True)
+        return weighted - np.logaddexp.reduce(weighted, axis=1, keepdims=True)

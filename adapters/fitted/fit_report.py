@@ -10,6 +10,7 @@ from adapters.episodes.draws import Episode
 from adapters.fitted.decisions import HeldOut
 from adapters.scores.metrics import Answers, Metrics, measure
 from adapters.scores.needs import Suspect, suspects_of
+from adapters.scores.shortcuts import Shortcut, descriptive_columns, find_shortcuts
 from featcache.internal import records
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class FitReport(records.Record):
         held_out: The measures on those images. None unless every class with a label has some.
         test: The measures on the cache's test split, if it has one.
         labels_unused: How many labelled images outside that split were not fitted on.
+        shortcuts: What each descriptive column says of the training labels, the most telling first.
         suspects: The training labels that look wrong, the likeliest first.
     """
 
@@ -44,6 +46,7 @@ class FitReport(records.Record):
     held_out: Score | None
     test: Score | None
     labels_unused: int
+    shortcuts: list[Shortcut] = []
     suspects: list[Suspect] = Field([], exclude=True)
 
 
@@ -57,7 +60,7 @@ def report_of(
     held_out_score = None
     if held_out:
         scores = held_out.log_probabilities
-        answers = Answers.of(scores, held_out.labels, model.decide(scores)[1])
+        answers = Answers.of(scores, held_out.labels, model.rule.decide(scores)[1])
         recalls = _recalls(answers, classes)
         # A class that cannot be held out is the likeliest to be missed, so a mean without it misleads.
         if len(np.unique(held_out.labels)) == np.count_nonzero(counts) > 1:
@@ -69,8 +72,17 @@ def report_of(
         held_out=held_out_score,
         test=_test_score(model, dataset),
         labels_unused=int(outside_test.sum()) - model.labels_used,
+        shortcuts=_shortcuts(dataset, episode, held_out),
         suspects=suspects_of(model.adapter, dataset, episode),
     )
+
+
+def _shortcuts(dataset: Dataset, episode: Episode, held_out: HeldOut | None) -> list[Shortcut]:
+    names = descriptive_columns(dataset.images, dataset.cache, dataset.columns, dataset.target)
+    if held_out and len(np.unique(held_out.labels)) > 1:
+        rows, labels, _, scores = held_out
+        return find_shortcuts(dataset.images, names, rows, scores, labels)
+    return find_shortcuts(dataset.images, names, episode.support, None, episode.labels)
 
 
 def _test_score(model: "Model", dataset: Dataset) -> Score | None:
@@ -80,7 +92,7 @@ def _test_score(model: "Model", dataset: Dataset) -> Score | None:
     if len(np.unique(images.label[rows])) < 2 or model.adapter.needs.text_tower:
         return None
     scores, _ = model.score_rows(dataset.cache, rows)
-    return Score.of(scores, Answers.of(scores, images.label[rows], model.decide(scores)[1]))
+    return Score.of(scores, Answers.of(scores, images.label[rows], model.rule.decide(scores)[1]))
 
 
 def _recalls(answers: Answers, classes: list[str]) -> dict[str, float | None]:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ from adapters.methods.registry import (
 )
 from adapters.scores.logits import checked_logits
 from adapters.scores.needs import Suspect, unmet_need
+from adapters.scores.shortcut_advice import shortcut_warnings
 from featcache import Cache, FeatcacheError, internal
 from featcache.internal import AnyPath, limits, name_some
 
@@ -106,10 +107,13 @@ def fit(
         dataset.check_settings(list(BUILT_IN))
         for finding in dataset.findings():
             log.warning(finding)
-        promise = _promise(sensitivity or {}, dataset.labels)
+        promise = promise_of(sensitivity or {}, dataset.labels)
         episode = training_episode(dataset, choice, shots, seed, validation)
         fitted, held_out = fit_episode(dataset, choice, episode, promise)
         fitted.report = report_of(fitted, dataset, episode, held_out)
+    table_options = {"labels": corrections, "columns": columns, "target": target, "where": where}
+    for warning in shortcut_warnings(fitted.report.shortcuts, opened.path, table_options):
+        log.warning(warning)
     with internal.together():
         if output:
             fitted.save(output)
@@ -125,37 +129,52 @@ def training_episode(
     shots: int | None = None,
     seed: int = 0,
     validation: ValidationMode = "none",
+    barred: np.ndarray | None = None,
 ) -> Episode:
-    """The rows to fit on: a draw of so many `shots`, or else every eligible label."""
+    """The rows to fit on: a draw of so many `shots`, or else every eligible label that is not `barred`."""
     dataset.require_classes()
     needs = choice.kind.needs
-    partition = Partition(dataset.images, scores_own_images=False, with_pool=needs.pool)
+    partition = Partition(
+        dataset.images, scores_own_images=False, barred=barred, with_pool=needs.pool
+    )
     sampler = Sampler(partition, dataset.labels, dataset.cache.path, validation)
     if not needs.labels and not sampler.allows(shots, range(1)):
         return sampler.without_support()
     return sampler.draw(seed, shots)
 
 
-def fit_episode(
-    dataset: Dataset,
-    choice: Choice,
-    episode: Episode,
-    promise: tuple[int, float] | None = None,
-) -> tuple[Model, HeldOut | None]:
-    """A whole model, and its training images' held-out scores. promise: a class and its sensitivity."""
-    choice = _usable(choice, dataset, episode)
-    needs = choice.kind.needs
+class FittedMethod(NamedTuple):
+    """A method with all that `fit` tunes: its settings, its calibration and any threshold."""
+
+    adapter: Adapter
+    threshold: Threshold | None
+    held_out: HeldOut | None
+
+
+def fit_method(
+    dataset: Dataset, choice: Choice, episode: Episode, promise: tuple[int, float] | None
+) -> FittedMethod:
+    """promise: a class, and the share of it to find."""
     adapter = choice.create(dataset.settings(choice.name, episode))
     if need := unmet_need(adapter, dataset, episode):
         raise FeatcacheError(f"{dataset.cache.path}: {choice.label} needs {need}.")
-
-    task = dataset.task(episode, needs)
+    task = dataset.task(episode, adapter.needs)
     adapter, held_out_logits = fit_any_counts(adapter, task, _fit_and_hold_out)
-    if not needs.query_views:
-        checked_logits(adapter, dataset.features(np.arange(1), needs), task.classes, choice.label)
     held_out = _held_out(adapter, held_out_logits, episode, task)
-    own_scores = OwnScores.of(held_out) if held_out else None
-    threshold = _threshold(own_scores, *promise, dataset.labels, choice.label) if promise else None
+    threshold = _threshold(held_out, *promise, dataset.labels, choice.label) if promise else None
+    return FittedMethod(adapter, threshold, held_out)
+
+
+def fit_episode(
+    dataset: Dataset, choice: Choice, episode: Episode, promise: tuple[int, float] | None = None
+) -> tuple[Model, HeldOut | None]:
+    """A whole model, and its training images' held-out scores."""
+    choice = _usable(choice, dataset, episode)
+    needs = choice.kind.needs
+    adapter, threshold, held_out = fit_method(dataset, choice, episode, promise)
+    if not needs.query_views:
+        one_image = dataset.features(np.arange(1), needs)
+        checked_logits(adapter, one_image, len(dataset.labels), choice.label)
 
     # Even zero-shot has learnt from the labels that set its threshold.
     uses_labels = needs.labels or threshold is not None
@@ -166,7 +185,7 @@ def fit_episode(
         adapter=adapter,
         description=_description(dataset, needs, len(labelled), threshold),
         familiarity=familiarity_of(dataset, summarised, needs.all_encoders),
-        own_scores=own_scores,
+        own_scores=OwnScores.of(held_out) if held_out else None,
         trace=internal.Trace.of_training(dataset.cache, dataset.images, labelled),
         seen_unlabelled=hash_numbers(dataset.images.sha256[unlabelled]),
     )
@@ -179,7 +198,7 @@ def familiarity_of(dataset: Dataset, rows: np.ndarray, all_encoders: bool) -> Fa
     return Familiarity.fit(features, labels, dataset.groups(rows))
 
 
-def _promise(sensitivity: Mapping[str, float], classes: list[str]) -> tuple[int, float] | None:
+def promise_of(sensitivity: Mapping[str, float], classes: list[str]) -> tuple[int, float] | None:
     if len(sensitivity) > 1:
         raise FeatcacheError(
             "`sensitivity` takes one class. For all, use `coverage` in `predict()`."
@@ -236,11 +255,11 @@ def _held_out(
 
 
 def _threshold(
-    own_scores: OwnScores | None, label: int, sensitivity: float, classes: list[str], method: str
+    held_out: HeldOut | None, label: int, sensitivity: float, classes: list[str], method: str
 ) -> Threshold:
-    if own_scores is None:
+    if held_out is None:
         raise FeatcacheError(f"`sensitivity` needs held-out scores, and {method} gave none here.")
-    (cut,) = own_scores.cuts(sensitivity, [label], classes)
+    (cut,) = OwnScores.of(held_out).cuts(sensitivity, [label], classes)
     return Threshold(label=classes[label], sensitivity=sensitivity, log_odds=cut)
 
 

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,18 +16,15 @@ from adapters.episodes.draws import NO_ROWS
 from adapters.episodes.features import CacheReader, Features
 from adapters.fitted.decisions import (
     OwnScores,
-    class_shares,
-    decide,
+    Rule,
     log_odds,
     require_share,
-    with_shares,
 )
 from adapters.fitted.familiarity import Familiarity
 from adapters.fitted.fit_report import FitReport
 from adapters.fitted.model_file import Description, Saved, write_model
 from adapters.fitted.predictions import Predictions
 from adapters.methods.base import Adapter
-from adapters.methods.missing_classes import AmongLabelled
 from adapters.scores.logits import checked_scorer
 from featcache import Cache, FeatcacheError, internal
 from featcache.internal import AnyPath, Skipped, limits, records
@@ -74,16 +70,8 @@ class Model:
         return self.description.labels_used
 
     @property
-    def calibrated(self) -> bool:
-        """Whether the probabilities were fitted to held-out images."""
-        return self.adapter.temperature_ is not None
-
-    @property
-    def never_predicted(self) -> list[str]:
-        """The classes that had no training label."""
-        if not isinstance(self.adapter, AmongLabelled) or self.adapter.zero_shot_.numel():
-            return []
-        return list(compress(self.classes, (~self.adapter.labelled_).tolist()))
+    def rule(self) -> Rule:
+        return Rule.of(self.adapter, self.classes, self.description.threshold)
 
     def predict(
         self,
@@ -158,18 +146,6 @@ class Model:
 
         features = Features(CacheReader(cache, NO_ROWS), rows, cache.taps, self.device, views)
         return self._score(block for _, block in features.blocks())
-
-    def decide(
-        self, scores: np.ndarray, prevalence: Mapping[str, float] | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """From `score_rows`' log probabilities to those at a `prevalence`, and each image's class.
-
-        The threshold makes a promise about its class, whatever the prevalence, so it stays.
-        """
-        adjusted = with_shares(scores, self._shares(prevalence)) if prevalence else scores
-        return adjusted, decide(
-            scores, adjusted.argmax(1), self.description.threshold, self.classes
-        )
 
     def save(self, output: AnyPath) -> None:
         """Write one HDF5 file that `load` and `predict` read. It replaces only an earlier model."""
@@ -260,21 +236,12 @@ class Model:
             scores.append(self.adapter.log_probabilities(score(features)[0]).cpu())
         return torch.cat(scores).numpy(), torch.cat(flags).numpy() if judge else None
 
-    def _shares(self, prevalence: Mapping[str, float]) -> np.ndarray:
-        """[classes]. One that is never predicted takes no share, and keeps its probability of 0."""
-        if not self.calibrated:
-            raise FeatcacheError(f"{self._name} is uncalibrated, so `prevalence` would mislead.")
-        is_predicted = ~np.isin(self.classes, self.never_predicted)
-        shares = np.ones(len(self.classes))
-        shares[is_predicted] = class_shares(prevalence, list(compress(self.classes, is_predicted)))
-        return shares
-
     def _decided(
         self, found: Predictions, coverage: float | None, prevalence: Mapping[str, float] | None
     ) -> Predictions:
         """The predictions with their labels and, for a `coverage`, their sets."""
         scores = found.log_probabilities
-        adjusted, chosen = self.decide(scores, prevalence)
+        adjusted, chosen = self.rule.decide(scores, prevalence)
         sets = None
         if coverage is not None:
             if self.own_scores is None:
@@ -301,7 +268,7 @@ class Model:
             log_probabilities=scores[rows],
             chosen=scores[rows].argmax(1),
             unfamiliar=None if unfamiliar is None else unfamiliar[rows],
-            calibrated=self.calibrated,
+            calibrated=self.rule.calibrated,
             skipped=skipped,
             inputs=inputs,
         )

@@ -16,6 +16,7 @@ from scipy.special import betaincinv
 
 TAIL = 0.025
 FEWEST_UNITS = 2
+FEWEST_DEPENDENT_UNITS = 5
 
 
 class Interval(NamedTuple):
@@ -55,13 +56,28 @@ class Estimate:
         influence = (numerator - value * denominator) / (total - denominator) * (1 - 1 / units)
         return cls(value, influence, next_size / total, units)
 
-    def interval(self) -> Interval:
-        if self.units < FEWEST_UNITS or math.isnan(self.value):
+    def interval(self, inflation: float = 1.0) -> Interval:
+        """inflation: of the variance, where the units are not independent."""
+        fewest = FEWEST_UNITS if inflation == 1 else FEWEST_DEPENDENT_UNITS
+        if self.units < fewest or math.isnan(self.value):
             return Interval(self.value)
-        variance = float(self.influence @ self.influence)
+        variance = inflation * float(self.influence @ self.influence)
         low = _lower_limit(self.value, variance, self.next_weight)
         high = 1 - _lower_limit(1 - self.value, variance, self.next_weight)
         return Interval(self.value, low, high)
+
+    def minus(self, other: "Estimate", inflation: float = 1.0) -> Interval:
+        """The difference from another method's measure on the same cases, paired by unit."""
+        # Half of one more than the difference lies between 0 and 1, as a measure does.
+        shifted = Estimate(
+            value=(1 + self.value - other.value) / 2,
+            influence=(self.influence - other.influence) / 2,
+            # Two methods seldom disagree on all of a unit, so half of one is enough.
+            next_weight=max(self.next_weight, other.next_weight) / 2,
+            units=min(self.units, other.units),
+        )
+        _, low, high = shifted.interval(inflation)
+        return Interval(self.value - other.value, 2 * low - 1, 2 * high - 1)
 
 
 def typical_size(sizes: np.ndarray) -> float:

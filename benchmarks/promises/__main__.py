@@ -1,16 +1,17 @@
 """The whole suite.
 
-python -m benchmarks.promises intervals|decisions [--trials N]
+python -m benchmarks.promises intervals|decisions|folds|shortcuts [--trials N]
 python -m benchmarks.promises rare_disease|unfamiliar CACHE.h5... [--trials N]
 """
 
 import argparse
 import logging
+from functools import partial
 
 import pandas as pd
 
 import featcache
-from benchmarks.promises import decisions, intervals, real_images
+from benchmarks.promises import decisions, folds, intervals, real_images, shortcuts
 
 WORTH_A_CLOSER_LOOK = 0.945
 
@@ -28,23 +29,34 @@ def of_intervals(trials):
     return worst[["covered", "setting"]].assign(median=every.groupby("measure").covered.median())
 
 
-def of_decisions(trials):
-    return pd.DataFrame(
-        {str(each): decisions.kept(each, trials) for each in decisions.settings()}
-    ).T
+def for_each_setting(module, simulate):
+    def table(trials):
+        return pd.DataFrame({str(each): simulate(each, trials) for each in module.settings()}).T
+
+    return table
+
+
+MADE_UP = {
+    "intervals": of_intervals,
+    "decisions": for_each_setting(decisions, decisions.kept),
+    "folds": for_each_setting(folds, folds.coverage),
+    "shortcuts": for_each_setting(shortcuts, shortcuts.flagged),
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("intervals", "decisions", "rare_disease", "unfamiliar"))
+    parser.add_argument("part", choices=(*MADE_UP, "rare_disease", "unfamiliar"))
     parser.add_argument("caches", nargs="*", type=featcache.Cache)
     parser.add_argument("--trials", type=int, default=200)
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
-    if made_up := {"intervals": of_intervals, "decisions": of_decisions}.get(arguments.part):
+    if made_up := MADE_UP.get(arguments.part):
         print(made_up(arguments.trials).round(3).to_string())
     else:
         part = getattr(real_images, arguments.part)
+        if part is real_images.unfamiliar:
+            part = partial(part, others=arguments.caches)
         found = {cache.path.stem: part(cache, arguments.trials) for cache in arguments.caches}
         print(pd.DataFrame(found).T.round(1).to_string())
 

@@ -67,17 +67,32 @@ def _balanced_accuracy(dataset, method, episode):
     return np.mean(np.bincount(true, right) / np.bincount(true))
 
 
-def unfamiliar(cache, seeds):
-    """The percentage of other patients' images that are marked, for some counts of labels."""
-    marked = {}
+def unfamiliar(cache, seeds, others):
+    """The percentage of other patients' images that are marked; and the least of any other cache's."""
+    marked, cpu = {}, torch.device("cpu")
+    alike = [
+        Dataset(other, cpu) for other in others if other is not cache and other.taps == cache.taps
+    ]
+    strangers = [
+        each.features(np.sort(each.images.eligible_rows()[:TEST_IMAGES])) for each in alike
+    ]
+
+    def record(name, features):
+        marked.setdefault(name, []).append(100 * float(summary.unfamiliar(features).float().mean()))
+
     for seed in range(seeds):
         dataset, by_class = two_classes(cache, seed)
-        for counts in ((150, 3), (60, 1), (16, 16)):
-            drawn = zip(by_class, counts, strict=True)
+        for counts in ((16, 16), (150, 3), (60, 1)):
+            drawn, name = zip(by_class, counts, strict=True), "{} to {}".format(*counts)
             support = np.concatenate([rows[: min(n, 3 * len(rows) // 4)] for rows, n in drawn])
             summary = familiarity_of(dataset, support, all_encoders=True)
             for kind, rows in zip(("common", "rare"), by_class, strict=True):
-                others = np.sort(apart_from(rows, support, dataset)[:150])
-                share = float(summary.unfamiliar(dataset.features(others)).float().mean())
-                marked.setdefault("{} to {}: ".format(*counts) + kind, []).append(100 * share)
-    return {name: np.mean(shares) for name, shares in marked.items()}
+                own = np.sort(apart_from(rows, support, dataset)[:TEST_IMAGES])
+                record(f"{name}: {kind}", dataset.features(own))
+            for at, features in enumerate(strangers):
+                record((name, at), features)
+    means = {name: np.mean(shares) for name, shares in marked.items()}
+    found = {name: mean for name, mean in means.items() if isinstance(name, str)}
+    for name in dict.fromkeys(key[0] for key in means if isinstance(key, tuple)):
+        found[f"{name}: another set"] = min(means[name, at] for at in range(len(strangers)))
+    return found

@@ -108,7 +108,7 @@ def test_a_missing_interval_is_explained(tmp_path, run):
     cache = clusters(tmp_path / "c.h5", (30, 30), groups=lambda p: p[:6] if "a-test" in p else p)
     adapters.fit(cache, tmp_path / "m.h5")
     ran = run("evaluate", tmp_path / "m.h5", cache.path, "-o", tmp_path / "e")
-    assert "rest on a single patient" in ran.err and "nan" not in ran.out
+    assert "rest on fewer than 2 patients" in ran.err and "nan" not in ran.out
     rows = {(row["metric"], row["class"]): row for row in read_csv(tmp_path / "e/metrics.csv")}
     assert rows["sensitivity", "a"]["low"] == "" and rows["sensitivity", "b"]["low"] != ""
 

@@ -51,7 +51,7 @@ def test_a_class_that_is_only_named_changes_no_probability(own_cache, tmp_path):
     featcache.add_prompts(own_cache, classes=["pink"], prompts=pink_prompts(tmp_path))
     adapters.fit(own_cache, tmp_path / "m.h5")
     model = adapters.load(tmp_path / "m.h5")
-    assert model.never_predicted == ["pink"] and model.method == "layer-ridge"
+    assert model.rule.never_predicted == ["pink"] and model.method == "layer-ridge"
     for prevalence in (None, {"red": 0.1}):
         found, expected = (m.predict(own_cache, prevalence=prevalence) for m in (model, before))
         assert np.allclose(found.probabilities[:, :3], expected.probabilities, atol=1e-5)
