@@ -1,135 +1,144 @@
 """Cross-validation: each labelled image is scored by a fit that never saw its patient."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import logging
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.folds import deal_folds
-from adapters.evaluation.cases import MOST_IMAGES_TIMES_CLASSES, Selection, usable_rows
+from adapters.evaluation.design import Design, Selection, require_scorable, usable_rows
 from adapters.evaluation.scored import Scored
 from adapters.fitted.decisions import Rule
-from adapters.fitted.fitting import fit_method, training_episode
+from adapters.fitted.fitting import fit_method, promise_of, training_episode
+from adapters.methods.listing import BUILT_IN
 from adapters.methods.registry import Choice
 from adapters.scores.levels import MOST_LEVELS, Levels
 from adapters.scores.logits import log_probabilities
 from featcache import FeatcacheError, internal
 from featcache.internal import limits, name_some
 
-
-class Folds(NamedTuple):
-    """The images to score, and each one's fold. `column` is empty if the folds were dealt."""
-
-    selection: Selection
-    levels: Levels
-    column: str
+log = logging.getLogger(__name__)
 
 
-def plan_folds(dataset: Dataset, folds: int | str) -> Folds:
-    """So many folds of whole units, or one for each value of a column."""
-    images, path = dataset.images, dataset.cache.path
-    column = internal.column_named(images, folds, path) if isinstance(folds, str) else ""
-    # An image of no known site might be from the one that is held out.
-    unusable = {f"have no {column}": images.column(column) == ""} if column else {}
-    rows, left_out = usable_rows(images, images.labelled, unusable)
-    size = len(rows) * len(dataset.labels)
-    limits.refuse_past(MOST_IMAGES_TIMES_CLASSES, size, "images x classes", path)
+class CrossValidation(Design):
+    """So many `folds` of whole units, or one for each value of the column of that name."""
 
-    if isinstance(folds, str):
-        levels = Levels.of(images.column(column)[rows], binned=False)
-        if not 2 <= len(levels.names) <= MOST_LEVELS:
+    def __init__(
+        self,
+        dataset: Dataset,
+        folds: int | str,
+        choices: Sequence[Choice],
+        shots: int | None,
+        sensitivity: Mapping[str, float],
+    ) -> None:
+        dataset.require_classes()
+        dataset.check_settings(list(BUILT_IN))
+        self._dataset, self._choices, self.shots = dataset, choices, shots
+        self._promise = promise_of(sensitivity, dataset.labels)
+        self.promised = next(iter(sensitivity), None)
+        self.images, self.classes, self.target = dataset.images, dataset.labels, dataset.target
+        uses_all = any(choice.kind.needs.all_encoders for choice in choices)
+        self.encoders = dataset.cache.header.encoders[: None if uses_all else 1]
+
+        if isinstance(folds, str) and not folds.isdecimal():
+            self.fold_column = internal.column_named(self.images, folds, dataset.cache.path)
+            self.selection, self._folds = self._one_for_each_value(self.fold_column)
+        else:
+            self.selection, self._folds = self._dealt(
+                int(folds) if isinstance(folds, str) else folds
+            )
+        require_scorable(self.selection.rows, self.classes, dataset.cache.path)
+
+        if self.images.in_split("test")[self.selection.rows].any():
+            log.warning(
+                "The folds take in the test split too. `where=split=train` keeps it unseen."
+            )
+        dataset.images = self.images.without(["split"])  # so that every split may be trained on
+
+    def _dealt(self, count: int) -> tuple[Selection, Levels]:
+        limits.require_whole(2, MOST_LEVELS, folds=count)
+        images = self.images
+        rows, left_out = usable_rows(images, images.labelled, {})
+        units = images.units()[rows]
+        if (available := len(np.unique(units))) < count:
+            raise FeatcacheError(
+                f"`folds={count}` needs as many patients or other groups, and "
+                f"{self._dataset.cache.path} has labels for {available}."
+            )
+        names = [str(number) for number in range(1, count + 1)]
+        folds = Levels(names, deal_folds(images.label[rows], units, count))
+        return Selection(rows, "all labelled images", left_out), folds
+
+    def _one_for_each_value(self, column: str) -> tuple[Selection, Levels]:
+        images, cells = self.images, self.images.column(column)
+        # An image of no known site might be from the one that is held out.
+        rows, left_out = usable_rows(images, images.labelled, {f"have no {column}": cells == ""})
+        folds = Levels.of(cells[rows], binned=False)
+        if not 2 <= len(folds.names) <= MOST_LEVELS:
             raise FeatcacheError(
                 f"`folds={column}` leaves out one value at a time, and takes 2 to {MOST_LEVELS} of "
-                f"them. The labelled images have {len(levels.names):,}."
+                f"them. The labelled images have {len(folds.names):,}."
             )
-    else:
-        limits.require_whole(2, MOST_LEVELS, folds=folds)
-        units = images.units()[rows]
-        if (count := len(np.unique(units))) < folds:
+        return Selection(rows, "all labelled images", left_out), folds
+
+    def score(self) -> list[Scored]:
+        """All that `fit` tunes is tuned on a fold's training images."""
+        images, rows, choices = self.images, self.selection.rows, self._choices
+        names, fold_of_row, _ = self._folds
+        scores = np.empty((len(choices), len(rows), len(self.classes)), np.float32)
+        rules: list[list[Rule]] = [[] for _ in choices]
+        with internal.progress("Cross-validating", len(names) * len(choices), "fits") as advance:
+            for fold, name in enumerate(names):
+                tested = fold_of_row == fold
+                barred = self._barred(rows[tested])
+                for at, choice in enumerate(choices):
+                    try:
+                        rule, scores[at, tested] = self._fit_and_score(choice, barred, rows[tested])
+                    except FeatcacheError as error:
+                        without = f"Without {self.fold_column or 'fold'} {name!r}"
+                        raise FeatcacheError(f"{without}: {error}") from None
+                    rules[at].append(rule)
+                    advance(1)
+        return [
+            Scored(
+                method=choice.label,
+                rows=rows,
+                names=images.path[rows],
+                labels=images.label[rows],
+                units=images.units()[rows],
+                scores=own_scores,
+                fold=fold_of_row,
+                rules=own_rules,
+                fold_names=names,
+            )
+            for choice, own_scores, own_rules in zip(choices, scores, rules, strict=True)
+        ]
+
+    def _barred(self, tested: np.ndarray) -> np.ndarray:
+        """Mask of the rows that a fold's fit may not see, not even in a pool."""
+        images = self.images
+        if not self.fold_column:
+            return images.overlapping(np.isin(np.arange(len(images)), tested))
+        cells = images.column(self.fold_column)
+        level = Levels.of(cells, binned=False).of_row
+        return images.overlapping(level == level[tested[0]]) | (cells == "")
+
+    def _fit_and_score(
+        self, choice: Choice, barred: np.ndarray, tested: np.ndarray
+    ) -> tuple[Rule, np.ndarray]:
+        dataset, needs = self._dataset, choice.kind.needs
+        episode = training_episode(dataset, choice, self.shots, barred=barred)
+        labelled = [self.classes[label] for label in np.unique(episode.labels)]
+        if needs.labels and len(labelled) < 2:
+            left = f"only of {name_some(labelled)}" if labelled else "all gone"
             raise FeatcacheError(
-                f"`folds={folds}` needs as many patients or other groups, and {path} has labels "
-                f"for {count}."
+                f"the training labels are {left}, and a classifier needs two classes."
             )
-        names = [str(number) for number in range(1, folds + 1)]
-        levels = Levels(names, deal_folds(images.label[rows], units, folds))
-    return Folds(Selection(rows, "all labelled images", left_out), levels, column)
-
-
-def cross_validate(
-    dataset: Dataset,
-    folds: Folds,
-    choices: Sequence[Choice],
-    shots: int | None,
-    promise: tuple[int, float] | None,
-) -> list[Scored]:
-    """Each method's held-out scores. All that `fit` tunes is tuned on a fold's training images."""
-    images, rows = dataset.images, folds.selection.rows
-    names, fold_of_row, _ = folds.levels
-    scores = np.empty((len(choices), len(rows), len(dataset.labels)), np.float32)
-    rules: list[list[Rule]] = [[] for _ in choices]
-    with internal.progress("Cross-validating", len(names) * len(choices), "fits") as advance:
-        for fold, name in enumerate(names):
-            tested = fold_of_row == fold
-            barred = _barred(dataset, folds, rows[tested])
-            for at, choice in enumerate(choices):
-                try:
-                    rule, scores[at, tested] = _fit_and_score(
-                        dataset, choice, shots, promise, barred, rows[tested]
-                    )
-                except FeatcacheError as error:
-                    raise FeatcacheError(
-                        f"Without {folds.column or 'fold'} {name!r}: {error}"
-                    ) from None
-                rules[at].append(rule)
-                advance(1)
-    return [
-        Scored(
-            method=choice.label,
-            rows=rows,
-            names=images.path[rows],
-            labels=images.label[rows],
-            units=images.units()[rows],
-            scores=own_scores,
-            fold=fold_of_row,
-            rules=own_rules,
-            fold_names=names,
-        )
-        for choice, own_scores, own_rules in zip(choices, scores, rules, strict=True)
-    ]
-
-
-def _barred(dataset: Dataset, folds: Folds, tested: np.ndarray) -> np.ndarray:
-    """Mask of the rows that a fold's fit may not see, not even in a pool."""
-    images = dataset.images
-    held_out = np.isin(np.arange(len(images)), tested)
-    if not folds.column:
-        return images.overlapping(held_out)
-    cells = images.column(folds.column)
-    level = Levels.of(cells, binned=False).of_row
-    return images.overlapping(level == level[tested[0]]) | (cells == "")
-
-
-def _fit_and_score(
-    dataset: Dataset,
-    choice: Choice,
-    shots: int | None,
-    promise: tuple[int, float] | None,
-    barred: np.ndarray,
-    tested: np.ndarray,
-) -> tuple[Rule, np.ndarray]:
-    needs = choice.kind.needs
-    episode = training_episode(dataset, choice, shots, barred=barred)
-    labelled = [dataset.labels[label] for label in np.unique(episode.labels)]
-    if needs.labels and len(labelled) < 2:
-        raise FeatcacheError(
-            f"the training labels are {f'only of {name_some(labelled)}' if labelled else 'all gone'}, "
-            "and a classifier needs two classes."
-        )
-    views = dataset.query_views(tested) if needs.query_views else 0
-    if needs.query_views and not views:
-        raise FeatcacheError(f"{choice.label} needs views of every image: see `test_views`.")
-    adapter, threshold, _ = fit_method(dataset, choice, episode, promise)
-    features = dataset.features(tested, needs, views)
-    scores = log_probabilities(adapter, features, len(dataset.labels)).numpy()
-    return Rule.of(adapter, dataset.labels, threshold), scores
+        views = dataset.query_views(tested) if needs.query_views else 0
+        if needs.query_views and not views:
+            raise FeatcacheError(f"{choice.label} needs views of every image: see `test_views`.")
+        adapter, threshold, _ = fit_method(dataset, choice, episode, self._promise)
+        features = dataset.features(tested, needs, views)
+        scores = log_probabilities(adapter, features, len(self.classes)).numpy()
+        return Rule.of(adapter, self.classes, threshold), scores

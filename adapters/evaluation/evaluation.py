@@ -1,25 +1,24 @@
 """`evaluate`: a fitted model on images that it has never seen, or a method by cross-validation."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
 import featcache
 from adapters.episodes.dataset import Dataset
-from adapters.evaluation.cases import score_model, select
-from adapters.evaluation.cross_validation import cross_validate, plan_folds
+from adapters.evaluation.cross_validation import CrossValidation
+from adapters.evaluation.design import Design, ModelOnNewImages
 from adapters.evaluation.measures import differences, measures_with_intervals, named
 from adapters.evaluation.notes import notes_on
 from adapters.evaluation.result import Compared, Evaluation, Per
 from adapters.evaluation.scored import Scored
-from adapters.evaluation.subgroups import levels_of_cases, subgroups_of
+from adapters.evaluation.subgroups import Subgroup, levels_of_cases, subgroups_of
 from adapters.fitted.decisions import class_number, class_shares
-from adapters.fitted.fitting import DEFAULT_METHOD, promise_of
+from adapters.fitted.fitting import DEFAULT_METHOD
 from adapters.fitted.model import Model
 from adapters.fitted.predicting import load
-from adapters.methods.listing import BUILT_IN
 from adapters.methods.registry import MethodArgument, Settings, choose
 from adapters.scores.levels import Levels
 from adapters.scores.shortcut_advice import shortcut_warnings
@@ -97,74 +96,80 @@ def evaluate(
 
     with Cache(cache) as opened, internal.exact_float32():
         pictures = internal.Pictures(opened, root) if thumbnails else None
-        loaded, fold_column = None, ""
+        design: Design
         if fitted is not None:
             loaded = _loaded(fitted, method, device)
             if target is None and columns.label is None:
                 target = loaded.description.target
             images = internal.table_for(opened, tables, columns, target, where)
-            threshold = loaded.description.threshold
-            positive = _spelled(
-                positive or (threshold.label if threshold else None), loaded.classes
-            )
-            by_columns = _column_names(by, images, opened.path)
-            selection = select(loaded, opened, images, separate_patients)
-            each_method = [score_model(loaded, opened, images, selection.rows, model)]
+            design = ModelOnNewImages(loaded, opened, images, target, separate_patients, model)
         else:
+            assert folds is not None
             choices = choose(DEFAULT_METHOD if method is None else method, settings or {})
             on, at = featcache.pick_device(device, float64=True), Path(root) if root else None
             dataset = Dataset(
                 opened, on, tables, model, columns=columns, root=at, target=target, where=where
             )
-            images = _for_cross_validation(dataset)
-            promise = promise_of(sensitivity or {}, dataset.labels)
-            positive = _spelled(positive or next(iter(sensitivity or {}), None), dataset.labels)
-            by_columns = _column_names(by, images, opened.path)
-            if prevalence:  # a slip must not wait for the fits
-                class_shares(prevalence, dataset.labels)
-            plan = plan_folds(dataset, int(folds) if str(folds).isdecimal() else folds)  # type: ignore[arg-type]
-            selection, fold_column = plan.selection, plan.column
-            each_method = cross_validate(dataset, plan, choices, shots, promise)
-
-        by_image = each_method[0]
-        if per == "group":
-            each_method = [scored.by_patient(images, positive) for scored in each_method]
-        cases = each_method[0].cases(prevalence or {})
-        encoders = loaded.description.encoders if loaded else opened.header.encoders
-        if not loaded and not choices[0].kind.needs.all_encoders:
-            encoders = encoders[:1]
-        evaluation = Evaluation(
-            model=loaded,
-            dataset=opened.header.dataset.name,
-            encoders=[encoder.name for encoder in encoders],
-            target=target,
-            where=_in_words(where),
-            fold_column=fold_column,
-            shots=shots,
-            per=per,
-            has_groups=any(images.patient[selection.rows]),
-            positive=positive,
-            prevalence=prevalence or {},
-            selection=selection,
-            by_image=by_image,
-            scored=each_method[0],
-            cases=cases,
-            metrics=named(measures_with_intervals(cases), by_image.classes, positive),
-        )
-        evaluation.rivals = [_rival(evaluation, scored) for scored in each_method[1:]]
-        _add_subgroups(evaluation, images, by_columns)
-        checked = descriptive_columns(images, opened, columns, target)
+            design = CrossValidation(dataset, folds, choices, shots, sensitivity or {})
+        by_columns = _column_names(by, design.images, opened.path)
+        evaluation = _measured(design, opened, where, per, positive, prevalence or {})
+        evaluation.subgroups = list(_subgroups(evaluation, design.images, by_columns))
+        checked = descriptive_columns(design.images, opened, columns, target)
+        each = evaluation.by_image
         evaluation.shortcuts = find_shortcuts(
-            images, checked, by_image.rows, by_image.scores, by_image.labels
+            design.images, checked, each.rows, each.scores, each.labels
         )
         evaluation.notes = notes_on(evaluation)
 
     table_options = {"labels": tables, "columns": columns, "target": target, "where": where}
-    untested = [each for each in evaluation.shortcuts if each.column != fold_column]
+    untested = [each for each in evaluation.shortcuts if each.column != design.fold_column]
     for warning in [*evaluation.notes, *shortcut_warnings(untested, opened.path, table_options)]:
         log.warning(warning)
     if output:
         evaluation.page = write_folder(Path(output), evaluation, pictures)
+    return evaluation
+
+
+def _measured(
+    design: Design,
+    cache: Cache,
+    where: "internal.Where",
+    per: Per,
+    positive: str | None,
+    prevalence: Mapping[str, float],
+) -> Evaluation:
+    """Score the images, and take each method's measures."""
+    classes = design.classes
+    if positive := positive or design.promised:
+        positive = classes[class_number(positive, classes, "positive")]
+    if prevalence and not design.model:  # a slip must not wait for the fits
+        class_shares(prevalence, classes)
+
+    by_image = design.score()
+    first, *others = (
+        scored.by_patient(design.images, positive) if per == "group" else scored
+        for scored in by_image
+    )
+    cases = first.cases(prevalence)
+    evaluation = Evaluation(
+        model=design.model,
+        dataset=cache.header.dataset.name,
+        encoders=[encoder.name for encoder in design.encoders],
+        target=design.target,
+        where=_in_words(where),
+        fold_column=design.fold_column,
+        shots=design.shots,
+        per=per,
+        has_groups=any(design.images.patient[design.selection.rows]),
+        positive=positive,
+        prevalence=prevalence,
+        selection=design.selection,
+        by_image=by_image[0],
+        scored=first,
+        cases=cases,
+        metrics=named(measures_with_intervals(cases), classes, positive),
+    )
+    evaluation.rivals = [_rival(evaluation, scored) for scored in others]
     return evaluation
 
 
@@ -199,21 +204,6 @@ def _loaded(
     return load(fitted, method=own_class, device=device)
 
 
-def _for_cross_validation(dataset: Dataset) -> Table:
-    """The data set's table, in which every split may now be trained on."""
-    dataset.require_classes()
-    dataset.check_settings(list(BUILT_IN))
-    with_splits = dataset.images
-    if (with_splits.labelled & with_splits.in_split("test")).any():
-        log.warning("The folds take in the test split too. `where=split=train` keeps it unseen.")
-    dataset.images = with_splits.without(["split"])
-    return with_splits
-
-
-def _spelled(positive: str | None, classes: list[str]) -> str | None:
-    return classes[class_number(positive, classes, "positive")] if positive else None
-
-
 def _column_names(by: str | Sequence[str] | None, images: Table, where: Path) -> list[str]:
     """From names, or texts with commas between them. A column's own name may hold a comma too."""
     names = []
@@ -238,17 +228,14 @@ def _rival(evaluation: Evaluation, scored: Scored) -> Compared:
     )
 
 
-def _add_subgroups(evaluation: Evaluation, images: Table, by: list[str]) -> None:
-    scored, cases, naming = (
-        evaluation.scored,
-        evaluation.cases,
-        (evaluation.classes, evaluation.positive),
-    )
+def _subgroups(evaluation: Evaluation, images: Table, by: list[str]) -> Iterator[Subgroup]:
+    scored, cases = evaluation.scored, evaluation.cases
+    classes, positive = evaluation.classes, evaluation.positive
     if column := evaluation.fold_column:
         # Each site was scored by one model that saw none of it, so its patients are independent.
-        sites = Levels(scored.fold_names, scored.fold)
-        evaluation.subgroups += subgroups_of(column, sites, replace(cases, inflation=1.0), *naming)
+        sites, independent = Levels(scored.fold_names, scored.fold), replace(cases, inflation=1.0)
+        yield from subgroups_of(column, sites, independent, classes, positive)
     for column in by:
         if column != evaluation.fold_column:
             levels = levels_of_cases(column, images, evaluation.by_image, scored)
-            evaluation.subgroups += subgroups_of(column, levels, cases, *naming)
+            yield from subgroups_of(column, levels, cases, classes, positive)

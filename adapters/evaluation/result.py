@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from adapters.evaluation.cases import Selection
+from adapters.evaluation.design import Selection
 from adapters.evaluation.measures import Cases, Measures
 from adapters.evaluation.scored import Scored
 from adapters.evaluation.subgroups import Subgroup

@@ -145,11 +145,14 @@ def _range_of(evaluation: "Evaluation", column: str) -> list[str]:
         if not (each.too_few or each.level in (EMPTY, MIXED) or math.isnan(each.metrics[key].value))
     ]
     ranked.sort(key=lambda each: each.metrics[key].value)
-    at = [f"{shown(each.metrics[key], '%')} for {each.level}" for each in ranked]
+    at = [f"{each.level}, at {shown(each.metrics[key], '%')}" for each in ranked]
     said = []
-    if at:
-        found = f"ran from {at[0]} to {at[-1]}" if len(at) > 1 else f"was {at[0]}"
-        said.append(f"By {column}, the {label_of(key)} {found}.")
+    if len(at) > 1:
+        said.append(
+            f"By {column}, the {label_of(key)} was lowest for {at[0]}, and highest for {at[-1]}."
+        )
+    elif at:
+        said.append(f"By {column}, the {label_of(key)} is known only for {at[0]}.")
     if small := [each.level for each in levels if each.too_few]:
         said.append(f"Too few cases to rank {column} {name_some(small, 3)}.")
     return said

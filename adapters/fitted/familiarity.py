@@ -29,7 +29,7 @@ LEAST_SPREAD = 0.05  # of the log distances, or near-copies would make every new
 # The limit is the higher of two: one that this share of the held-out images pass,
 HELD_OUT_PAST_LIMIT = 0.03
 # and one that this share of new images would pass, were their log distances normal.
-NORMAL_PAST_LIMIT = 0.015
+NORMAL_PAST_LIMIT = 0.005
 # However rare one class is, the others still show the spread. Fewer would let other modalities pass.
 FEWEST_EFFECTIVE_UNITS = 12
 

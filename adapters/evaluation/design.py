@@ -1,5 +1,6 @@
-"""Which of a cache's images may be scored, and a fitted model's scores for them."""
+"""The design of an evaluation: which images are scored, and by what. A fitted model's is here."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from adapters.evaluation.scored import Scored
 from adapters.fitted.model import Model
 from adapters.fitted.model_file import hash_numbers
 from featcache import Cache, FeatcacheError
-from featcache.internal import NEARLY_ALL, Table, limits, name_some
+from featcache.internal import NEARLY_ALL, Table, limits, name_some, records
 
 MOST_IMAGES_TIMES_CLASSES = 200_000_000
 
@@ -30,7 +31,79 @@ class Selection(NamedTuple):
     in_pool: int = 0
 
 
-def select(model: Model, cache: Cache, images: Table, separate_patients: bool) -> Selection:
+class Design(ABC):
+    """All that is settled before any image is scored, so that a slip is refused at once.
+
+    Attributes:
+        images: The cache's table, with the true labels.
+        target: The column that those came from, if not the cache's own labels.
+        promised: The class that has a threshold, if any.
+        model: The fitted model; None in a cross-validation.
+        fold_column: The column whose values are left out in turn, if any.
+        shots: The labels per class that each fold is fitted on; None for all of them.
+    """
+
+    images: Table
+    target: str | None
+    classes: list[str]
+    encoders: Sequence[records.EncoderInfo]
+    selection: Selection
+    promised: str | None
+    model: Model | None = None
+    fold_column: str = ""
+    shots: int | None = None
+
+    @abstractmethod
+    def score(self) -> list[Scored]:
+        """Each method's answers for the selected images."""
+
+
+class ModelOnNewImages(Design):
+    """A fitted model, on images that share nothing with its training."""
+
+    model: Model
+
+    def __init__(
+        self,
+        model: Model,
+        cache: Cache,
+        images: Table,
+        target: str | None,
+        separate_patients: bool,
+        encoder_copy: str | None,
+    ) -> None:
+        self.model, self.images, self.target = model, images, target
+        self._cache, self._encoder_copies = cache, limits.listed(encoder_copy)
+        self.classes, self.encoders = model.classes, model.description.encoders
+        self.promised = model.rule.threshold.label if model.rule.threshold else None
+        self.selection = _select(model, cache, images, separate_patients)
+        require_scorable(self.selection.rows, self.classes, cache.path)
+
+    def score(self) -> list[Scored]:
+        model, images, rows = self.model, self.images, self.selection.rows
+        labels = _in_models_classes(images.label[rows], images.classes, model, self._cache.path)
+        scores, unfamiliar = model.score_rows(self._cache, rows, self._encoder_copies)
+        scored = Scored(
+            method=model.method,
+            rows=rows,
+            names=images.path[rows],
+            labels=labels,
+            units=images.units()[rows],
+            scores=scores,
+            fold=np.zeros_like(rows),
+            rules=[model.rule],
+            fold_names=[],
+            unfamiliar=unfamiliar,
+        )
+        return [scored]
+
+
+def require_scorable(rows: np.ndarray, classes: Sequence[str], where: object) -> None:
+    size = len(rows) * len(classes)
+    limits.refuse_past(MOST_IMAGES_TIMES_CLASSES, size, "images x classes", where)
+
+
+def _select(model: Model, cache: Cache, images: Table, separate_patients: bool) -> Selection:
     """The test split of the model's own cache, or every labelled image of another."""
     trace, split = model.trace, images.test_split
     if trace is None and not split:
@@ -95,24 +168,3 @@ def _in_models_classes(
             f"{name_some(model.classes, 10)}. Rename or empty them in a table of `labels`."
         )
     return np.array([number.get(name, -1) for name in names])[labels]
-
-
-def score_model(
-    model: Model, cache: Cache, images: Table, rows: np.ndarray, encoder_copy: str | None
-) -> Scored:
-    size = len(rows) * len(model.classes)
-    limits.refuse_past(MOST_IMAGES_TIMES_CLASSES, size, "images x classes", cache.path)
-    labels = _in_models_classes(images.label[rows], images.classes, model, cache.path)
-    scores, unfamiliar = model.score_rows(cache, rows, limits.listed(encoder_copy))
-    return Scored(
-        method=model.method,
-        rows=rows,
-        names=images.path[rows],
-        labels=labels,
-        units=images.units()[rows],
-        scores=scores,
-        fold=np.zeros_like(rows),
-        rules=[model.rule],
-        fold_names=[],
-        unfamiliar=unfamiliar,
-    )
