@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.promises import decisions, intervals
+from benchmarks.promises import decisions, folds, intervals, shortcuts
 
 
 @pytest.mark.parametrize(
@@ -39,3 +39,14 @@ def test_thresholds_and_sets_hold_for_new_patients(images):
     found = decisions.kept(decisions.Setting((19, 19), images, 0.9), trials=25)
     assert found["sensitivity"] > decisions.SENSITIVITY - 0.015
     assert found["coverage"] > decisions.COVERAGE - 0.02
+
+
+def test_intervals_of_folds_hold_only_with_their_doubled_variance():
+    setting = folds.Setting((40, 40), 5, 0.0)  # where the folds' fits are least stable
+    assert min(folds.coverage(setting, trials=100).values()) >= 0.93
+    assert min(folds.coverage(setting, trials=100, inflation=1.0).values()) < 0.93
+
+
+def test_noise_is_seldom_taken_for_a_shortcut():
+    found = shortcuts.flagged(shortcuts.Setting((40, 250), 3), trials=60)
+    assert found["any noise"] <= 0.05 and found["the site"] == 1

@@ -208,7 +208,7 @@ def _column_names(by: str | Sequence[str] | None, images: Table, where: Path) ->
     """From names, or texts with commas between them. A column's own name may hold a comma too."""
     names = []
     for text in limits.listed(by):
-        parts = [text] if text in images.cells else text.split(",")
+        parts = [text] if text in images.column_names else text.split(",")
         names += [internal.column_named(images, part.strip(), where) for part in parts]
     return list(dict.fromkeys(names))
 

@@ -59,11 +59,15 @@ def descriptive_columns(
     named: list[object] = [target] if target else [*(layout.label if layout else ()), columns.label]
     sources = {part.casefold() for name in named for part in (str(name), *str(name).split("+"))}
     labels = images.label_names[images.labelled]
+
+    def repeats_the_labels(name: str) -> bool:
+        same = images.column(name)[images.labelled] == labels
+        return bool(len(same)) and same.mean() >= SAME_AS_THE_LABELS
+
     return [
         name
-        for name, cells in images.columns.items()
-        if name.casefold() not in sources
-        and not (len(labels) and np.mean(cells[images.labelled] == labels) >= SAME_AS_THE_LABELS)
+        for name in images.columns
+        if name.casefold() not in sources and not repeats_the_labels(name)
     ]
 
 
@@ -89,7 +93,7 @@ def find_shortcuts(
 
     found = []
     for name in names:
-        levels = Levels.of(images.columns[name][rows])
+        levels = Levels.of(images.column(name)[rows])
         alone = [auroc(_held_out_odds(levels, labels == c, folds), labels == c) for c in classes]
         within = (
             []

@@ -117,7 +117,7 @@ def test_the_command_scores_the_test_split_and_fit_agrees(cache, tmp_path, run):
     fitted = run("fit", cache, "-o", tmp_path / "m.h5", "--shots", 3).out
     assert "On the 18 test images" in fitted and "Labels left unused: 27." in fitted
     result = run("evaluate", tmp_path / "m.h5", cache, "-o", tmp_path / "e", "--positive", "RED")
-    assert "the test split of colours: 18 images" in result.out
+    assert "the test split of 'colours' (18 images)" in result.out
     rows = {(row["metric"], row["class"]): row for row in read_csv(tmp_path / "e/metrics.csv")}
     assert f"balanced accuracy {float(rows['balanced_accuracy', '']['value']):.1%}" in fitted
     assert rows["specificity", ""] == rows["specificity", "red"] | {"class": ""}
