@@ -16,6 +16,6 @@ from .labelling.labeller import Labeller as Labeller
 from .methods.base import Adapter as Adapter
 from .methods.base import Saves as Saves
 from .methods.registry import list_methods as list_methods
-from .studies import Study as Study
-from .studies import load_study as load_study
+from .report.finished_study import Study as Study
+from .report.finished_study import load_study as load_study
 from .unlabelled.suggestions import suggest as suggest

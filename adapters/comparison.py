@@ -14,7 +14,7 @@ import featcache
 from adapters.episodes.dataset import Dataset
 from adapters.episodes.draws import Pick, ValidationMode
 from adapters.methods.registry import MethodArgument, Settings, choose
-from adapters.studies import Study, finish
+from adapters.report.finished_study import Study, finish
 from adapters.study.conditions import describe_cache
 from adapters.study.folder import StudyFolder
 from adapters.study.log import StudyLog
@@ -55,7 +55,7 @@ def adapt(
     columns: featcache.Columns = featcache.Columns(),
     target: str | None = None,
     where: "internal.Where" = None,
-    metric: Metric = "balanced_accuracy",
+    metric: Metric | None = None,
     model: str | None = None,
     root: AnyPath | None = None,
     device: str | None = None,
@@ -85,7 +85,8 @@ def adapt(
         target: The column to predict, in place of the cache's labels.
         where: The rows to use, such as `{"view": ["PA", "AP"]}` or "view=PA,AP". It and
             `target` apply to `test` too.
-        metric: The measure that the tables show.
+        metric: The measure that the tables show. By default that of the study in `output`, or else
+            "balanced_accuracy".
         model: Where the encoder is, for the methods that need it.
         root: Where the cache's images are, for `ldc`. By default where they were when it was made.
         device: "cpu", "cuda" or "cuda:N".
@@ -99,7 +100,8 @@ def adapt(
     noise = sorted(set(map(float, limits.listed(label_noise))))
     _check_options(paths, seeds, noise, corrections)
     limits.require_among(get_args(ValidationMode), validation=validation)
-    limits.require_among(get_args(Metric), metric=metric)
+    if metric is not None:
+        limits.require_among(get_args(Metric), metric=metric)
     limits.require_among(get_args(Pick), pick=pick)
     if pick == "suggested" and (validation != "none" or any(noise)):
         raise FeatcacheError("`pick=suggested` takes neither `validation` nor `label_noise`.")
@@ -150,10 +152,8 @@ def adapt(
             dataset.require_classes()
             new_classes = None
             if base_to_new:
-                dataset, rest = (
-                    dataset_of(dataset.cache, classes=half) for half in halves(dataset)
-                )
-                new_classes = NewClasses(rest)
+                base, rest = (dataset_of(dataset.cache, classes=half) for half in halves(dataset))
+                dataset, new_classes = base, NewClasses(rest, whole=dataset)
             scored = outside_set(dataset, other, separate_patients) if other else ScoredSet(dataset)
             sweeps.append(Sweep(name, dataset, scored, design, new_classes))
 
@@ -162,12 +162,14 @@ def adapt(
             "shots": counts,
             "seeds": seeds,
             "settings": settings or {},
+            "compare_encoders": compare_encoders,
             "pick": pick,
             "validation": validation,
             "separate_patients": separate_patients,
             "base_to_new": base_to_new,
             "label_noise": noise,
             "labels": [path.name for path in corrections],
+            "columns": {role: name for role, name in vars(columns).items() if name},
             "target": target,
             "where": where,
             "metric": metric,
@@ -182,11 +184,11 @@ def adapt(
             _run(sweeps, new, folder, save_predictions)
         except BaseException:
             if new.runs:
-                study = finish(new, metric, sweeps, folder, report=False)
+                study = finish(new, sweeps, folder, report=False)
                 kept = f"are in {folder.path / 'results.csv'}" if folder else f"gave:\n{study}"
                 log.warning(f"Stopped. The {len(new.runs)} finished runs {kept}")
             raise
-        return finish(new, metric, sweeps, folder, report)
+        return finish(new, sweeps, folder, report)
 
 
 def _shot_counts(shots: int | Sequence[int]) -> list[int]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.promises import decisions, folds, intervals, shortcuts
+from benchmarks.promises import decisions, folds, intervals, leads, shortcuts
 
 
 @pytest.mark.parametrize(
@@ -50,3 +50,10 @@ def test_intervals_of_folds_hold_only_with_their_doubled_variance():
 def test_noise_is_seldom_taken_for_a_shortcut():
     found = shortcuts.flagged(shortcuts.Setting((40, 250), 3), trials=60)
     assert found["any noise"] <= 0.05 and found["the site"] == 1
+
+
+@pytest.mark.parametrize("seeds", [3, 5])
+@pytest.mark.parametrize("shape", ["one is constant", "20 test images"])
+def test_a_lead_is_seldom_claimed_between_equal_methods(shape, seeds):
+    found = leads.kept(leads.made_up(shape, methods=2), seeds, trials=1000)
+    assert found["covered"] >= 0.93 and 0.02 <= found["false leads"] <= 0.07

@@ -90,7 +90,7 @@ def adapt(
     output: Annotated[
         Path | None, output_option("DIR", "Add the runs to the study in this folder.")
     ] = None,
-    metric: Annotated[Metric, metric_option()] = "balanced_accuracy",
+    metric: Annotated[Metric | None, metric_option()] = None,
     report: Annotated[bool, option(OUTPUT, "Write report.html there.")] = True,
     save_predictions: Annotated[
         bool, option(OUTPUT, "Keep each test image's probabilities there.", "--save-predictions")

@@ -19,7 +19,7 @@ def layer_scores(tcla: MethodEvidence) -> Figure:
     scores, chosen = (
         tcla.total(name) / len(tcla.runs) for name in ("layer_scores", "layers_chosen")
     )
-    figure, (axes,) = panels(1, max(4.5, 0.3 * len(scores)), 2.6)
+    figure, (axes,) = panels(1, max(4.2, 0.3 * len(scores)), 2.6)
     names = [str(Layer.named(layer).block) for layer in tcla.runs[0].layers]
     bars = axes.bar(
         names, scores, color=[COLOURS[0] if share >= 0.5 else "#bbbbbb" for share in chosen]
@@ -42,11 +42,11 @@ def layer_maps(
     layers = [tcla.runs[0].layers[at] for at in often if times_chosen[at]] + [EMBEDDING]
     with Cache(sample.cache) as cache:
         maps = _tsne([cache.features(layer, sample.rows[shown]) for layer in layers])
-    figure, cells = panels(len(layers), 2.7, 2.5, per_row=3)
+    figure, cells = panels(len(layers), 2, 2, per_row=3)
+    names = wrapped([labels[label] for label in classes])
     for axes, layer, points in zip(cells, layers, maps, strict=True):
-        for colour, c in zip(COLOURS, classes, strict=False):
-            name = wrapped([labels[c]])[0]
-            across, down = points[sample.labels[shown] == c].T
+        for colour, label, name in zip(COLOURS, classes, names, strict=False):
+            across, down = points[sample.labels[shown] == label].T
             axes.scatter(across, down, s=9, color=colour, label=name, linewidths=0)
         axes.set(title="final embedding" if layer == EMBEDDING else layer, xticks=[], yticks=[])
     side_legend(figure)

@@ -3,28 +3,47 @@
 import base64
 import io
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
 import jinja2
+from PIL import Image, UnidentifiedImageError
 
-from adapters.report.figures import Captioned, figures_of, names_in
+from adapters.report.answer import answers
+from adapters.report.figures import (
+    MAPS_NAME,
+    MAPS_TITLE,
+    Captioned,
+    figures_of,
+    names_in,
+    shown_runs,
+)
+from adapters.report.protocol import methods_paragraph, runs_by_command
 from adapters.report.style import styled
-from adapters.study.evidence import MethodEvidence
+from adapters.study.evidence import IMAGES_NAMED, MethodEvidence
 from adapters.study.log import StudyLog
 from adapters.study.results import Metric, Results
+from adapters.study.score_table import ScoreTable
 from adapters.study.sweep import Sample
-from adapters.study.tables import ScoreTable, dataset_tables, difference_tables, score_tables
+from adapters.study.tables import all_tables, counted, main_measures, noisy, score_tables
 from featcache.internal import atomic_file, write_text
 
 ROUTES_SHOWN = 12
-DOTS_PER_INCH = 144
+DOTS_PER_INCH, PIXELS_PER_INCH = 144, 100  # in a PNG, and on the page
+KEPT_MAPS_CAPTION = (
+    "t-SNE of a sample of test images. To draw it takes the cache, so it is kept from an earlier "
+    "report, and shows the layers that were chosen most often then."
+)
 
 
 @dataclass(frozen=True)
 class Picture:
+    """A figure as a page holds it: `png` is in base 64, and `width` in pixels."""
+
     title: str
     caption: str
     png: str
@@ -49,30 +68,73 @@ class Section:
 
 
 def write_report(
-    folder: Path, results: Results, record: StudyLog, samples: Mapping[str, Sample]
+    folder: Path,
+    results: Results,
+    record: StudyLog,
+    samples: Mapping[str, Sample],
+    sources: Sequence[tuple[Path, StudyLog]],
 ) -> Path:
-    tables = dataset_tables(results) + score_tables(results) + difference_tables(results)
-    others = [t for m in get_args(Metric) if m != results.metric for t in score_tables(results, m)]
+    """sources: Other folders that hold some of these runs, and perhaps figures of them."""
+    tables = all_tables(results)
+    other_metrics = [metric for metric in get_args(Metric) if metric not in main_measures(results)]
+    others = [table for metric in other_metrics for table in score_tables(results, metric)]
     sections = []
-    for number, (name, figures) in enumerate(figures_of(results, record, samples).items(), 1):
-        slug = "".join(c if c.isalnum() and c.isascii() else "-" for c in name)[:40]
-        prefix = folder / "figures" / f"featcache-{number}-{slug}"
+    for name, figures in figures_of(results, record, samples).items():
+        prefix = _figure_prefix(folder, record, name)
+        pictures = [saved(figure, prefix, names_in(results, record)) for figure in figures]
+        if all(figure.name != MAPS_NAME for figure in figures):
+            earlier = [_figure_prefix(*s, name) for s in sources if name in s[1].figure_numbers]
+            pictures += _kept_maps([prefix, *earlier], prefix)
         section = Section(
             name,
             record.caches.get(name),
             [table for table in tables if table.dataset == name],
             [table for table in others if table.dataset == name],
-            [saved(figure, prefix, names_in(results, record)) for figure in figures],
+            pictures,
             record.evidence(name),
         )
         sections.append(section)
-    experiment = record.experiment | {"caches": record.caches}
-    settings = json.dumps(experiment, indent=1, default=str, ensure_ascii=False)
     text = rendered(
-        "report.html.jinja", sections=sections, experiment=experiment, settings=settings
+        "report.html.jinja",
+        results=results,
+        sections=sections,
+        answers=answers(results, record),
+        methods_paragraph=methods_paragraph(results, record),
+        commands=runs_by_command(record),
+        shown_runs=partial(shown_runs, results),
+        as_json=partial(json.dumps, default=str, ensure_ascii=False),
+        counted=counted,
+        noisy=noisy,
+        images_named=IMAGES_NAMED,
+        routes_shown=ROUTES_SHOWN,
     )
     write_text(folder / "report.html", text)
     return folder / "report.html"
+
+
+def _figure_prefix(folder: Path, record: StudyLog, dataset: str) -> Path:
+    slug = "".join(c if c.isalnum() and c.isascii() else "-" for c in dataset)[:40]
+    return folder / "figures" / f"featcache-{record.figure_numbers[dataset]}-{slug}"
+
+
+def _kept_maps(earlier: Sequence[Path], prefix: Path) -> list[Picture]:
+    """The t-SNE figure at the first of the `earlier` prefixes that has one, copied to `prefix`."""
+    for source in earlier:
+        files = {kind: Path(f"{source}-{MAPS_NAME}.{kind}") for kind in ("png", "pdf")}
+        if not files["png"].is_file():
+            continue
+        for kind, file in files.items():
+            if source != prefix and file.is_file():
+                with atomic_file(Path(f"{prefix}-{MAPS_NAME}.{kind}")) as copy:
+                    copy.write(file.read_bytes())
+        with suppress(UnidentifiedImageError):  # a damaged figure should not cost the whole page
+            return [_picture(MAPS_TITLE, KEPT_MAPS_CAPTION, files["png"].read_bytes())]
+    return []
+
+
+def _picture(title: str, caption: str, png: bytes) -> Picture:
+    inches = Image.open(io.BytesIO(png)).width / DOTS_PER_INCH
+    return Picture(title, caption, base64.b64encode(png).decode(), round(PIXELS_PER_INCH * inches))
 
 
 def rendered(template: str, **values: object) -> str:
@@ -91,5 +153,4 @@ def saved(captioned: Captioned, prefix: Path, names: Iterable[str]) -> Picture:
             figure.savefig(file, format="pdf")
     with atomic_file(Path(f"{prefix}-{name}.png")) as file:
         file.write(png.getvalue())
-    encoded = base64.b64encode(png.getvalue()).decode()
-    return Picture(title, caption, encoded, round(100 * figure.get_figwidth()))
+    return _picture(title, caption, png.getvalue())

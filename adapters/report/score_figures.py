@@ -1,19 +1,23 @@
 """Figures of how well each method did."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from adapters.report.style import line_style, most_lines, panels, side_legend, wrapped
 from adapters.study.evidence import MethodEvidence
 from adapters.study.results import Results
-from adapters.study.tables import METRIC_NAMES
+from adapters.study.tables import measure_name, noisy, percent
 
 MOST_CLASSES_IN_A_MATRIX = 16
 MOST_CLASSES_IN_RECALL = 25
 FEWEST_IMAGES_IN_A_BIN = 10
+LONGEST_SLANTED_NAME = 12
 
 
 def score_against_shots(results: Results, dataset: str) -> Figure:
@@ -23,12 +27,13 @@ def score_against_shots(results: Results, dataset: str) -> Figure:
         if cell.dataset == dataset:
             point = cell.shots, 100 * estimate.mean, 100 * (estimate.interval or 0)
             lines[cell.label_noise][cell.method].append(point)
-    height = max(3.4, 0.2 * len(results.methods))
-    figure, cells = panels(len(lines), 5 if len(lines) == 1 else 2.6, height, sharey=True)
-    for axes, (noise, methods) in zip(cells, lines.items(), strict=True):
+    width = 4.4 if len(lines) == 1 else 2.2
+    figure, cells = panels(len(lines), width, 3, per_row=3, sharey=True)
+    for axes, (noise, methods) in zip(cells, sorted(lines.items()), strict=True):
         for at, (method, points) in enumerate(methods.items()):
             shots, means, intervals = np.array(sorted(points)).T
-            nudged = shots * 2 ** (0.16 * (at / len(methods) - 0.5) * (len(methods) > 1))
+            # Side by side, so that their bars do not hide each other.
+            nudged = shots * 2 ** (0.16 * ((at + 0.5) / len(methods) - 0.5))
             style = line_style(method, results.methods)
             axes.errorbar(
                 nudged, means, intervals, label=method, linewidth=1.3, elinewidth=0.8, **style
@@ -39,13 +44,18 @@ def score_against_shots(results: Results, dataset: str) -> Figure:
         axes.set_xticks(ticks, map(str, ticks))
         axes.minorticks_off()
         axes.grid(axis="y", alpha=0.3)
-        axes.set(
-            xlabel="labels per class",
-            title=f"{noise:.0%} wrong" if len(lines) > 1 else wrapped([dataset])[0],
-        )
-    cells[0].set_ylabel(f"{METRIC_NAMES[results.metric]} (%)")
+        if len(lines) > 1:
+            title = f"{percent(noise)} of the labels wrong"
+        else:
+            title = wrapped([results.title(dataset) + noisy(noise)], 50)[0]
+        axes.set(xlabel="labels per class", title=title)
+    cells[0].set_ylabel(score_label(results))
     side_legend(figure)
     return figure
+
+
+def score_label(results: Results) -> str:
+    return wrapped([f"{measure_name(results, results.metric)} (%)"])[0]
 
 
 def confusion_shares(method: MethodEvidence) -> Counter[tuple[int, int]]:
@@ -61,6 +71,11 @@ def recalls(method: MethodEvidence, classes: int) -> np.ndarray:
     return np.array([shares[label, label] for label in range(classes)], float)
 
 
+def matrices_in_a_row(classes: int) -> int:
+    """As many as can be read across a sheet of A4. So many rows of them fit down it, too."""
+    return 3 if classes <= 6 else 2
+
+
 def confusion_matrices(methods: Mapping[str, MethodEvidence], labels: Sequence[str]) -> Figure:
     """With many classes, those in the pairs that are confused most, over all methods."""
     shares = {name: confusion_shares(method) for name, method in methods.items()}
@@ -69,29 +84,39 @@ def confusion_matrices(methods: Mapping[str, MethodEvidence], labels: Sequence[s
         pairs = [pair for pair, _ in sum(shares.values(), Counter()).most_common()]
         confused = [label for pair in pairs if pair[0] != pair[1] for label in pair]
         shown = list(dict.fromkeys([*confused, *shown]))[:MOST_CLASSES_IN_A_MATRIX]
-    names = wrapped([labels[at] for at in shown])
-    side = max(2.2, max(0.26, 0.17 * most_lines(names)) * len(shown))
-    for_names = 0.04 * max(len(line) for name in names for line in name.split("\n"))
-    figure, cells = panels(
-        len(methods), side + for_names / 2, side + for_names + 0.5, 2 if len(shown) > 6 else 4
-    )
-    for axes, (name, own) in zip(cells, shares.items(), strict=True):
-        share = 100 * np.array([[own[true, predicted] for predicted in shown] for true in shown])
-        axes.imshow(share, cmap="Blues", vmin=0, vmax=100, aspect="auto")
-        for (row, column), value in np.ndenumerate(share):
-            if value >= 0.5:
-                colour = "white" if value > 55 else "black"
-                axes.text(
-                    column, row, f"{value:.0f}", ha="center", va="center", size=7, color=colour
-                )
-        spec = axes.get_subplotspec()
-        first = spec is None or spec.is_first_col()
-        axes.set_xticks(
-            range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor", size=7
-        )
-        axes.set_yticks(range(len(names)), names if first else [""] * len(names), size=7)
-        axes.set(title=name, xlabel="predicted", ylabel="true" if first else "")
+
+    down = across = wrapped([labels[at] for at in shown])
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    if max(map(len, down)) > LONGEST_SLANTED_NAME:
+        # Long names would run into each other, so the rows number them for the columns.
+        across, slant = [str(number) for number in range(1, len(shown) + 1)], {}
+        down = [f"{name} ({number})" for name, number in zip(down, across, strict=True)]
+
+    # In inches. A row's name stands only beside the first matrix of each row of them.
+    per_row = min(matrices_in_a_row(len(labels)), math.ceil(math.sqrt(len(methods))))
+    for_names = 0.065 * max(len(line) for name in down for line in name.split("\n"))
+    width = max(1.7, 0.19 * len(shown)) + for_names / per_row
+    height = max(1.3, (0.06 + 0.13 * most_lines(down)) * len(shown)) + (1.1 if slant else 0.7)
+    figure, cells = panels(len(methods), width, height, per_row)
+    titles = wrapped(list(shares), 20)
+    for at, (axes, own) in enumerate(zip(cells, shares.values(), strict=True)):
+        _draw_matrix(axes, 100 * np.array([[own[true, said] for said in shown] for true in shown]))
+        axes.set_xticks(range(len(shown)), across, size=8, **slant)
+        axes.set(title=titles[at], xlabel="predicted", yticks=[])
+        if at % per_row == 0:
+            axes.set_yticks(range(len(shown)), down, size=8)
+            axes.set_ylabel("true")
     return figure
+
+
+def _draw_matrix(axes: Axes, percents: np.ndarray) -> None:
+    axes.imshow(percents, cmap="Blues", vmin=0, vmax=100, aspect="auto")
+    size = 9 if len(percents) <= 6 else 7
+    for (row, column), value in np.ndenumerate(percents):
+        if value >= 0.5:
+            colour = "white" if value > 55 else "black"
+            text = axes.text(column, row, f"{value:.0f}", ha="center", va="center")
+            text.set(size=size, color=colour, in_layout=False)
 
 
 def recall_by_class(
@@ -101,8 +126,8 @@ def recall_by_class(
     found = {name: 100 * recalls(method, len(labels)) for name, method in methods.items()}
     shown = np.argsort(np.mean(list(found.values()), 0), kind="stable")[:MOST_CLASSES_IN_RECALL]
     names = wrapped([labels[at] for at in shown])
-    per_class = 0.06 + 0.14 * most_lines(names)
-    figure, (axes,) = panels(1, 6.5, max(0.8 + per_class * len(shown), 0.2 * len(methods), 1.6))
+    per_class = 0.08 + 0.15 * most_lines(names)
+    figure, (axes,) = panels(1, 4.6, max(0.5 + per_class * len(shown), 1.4))
     for at, (name, recall) in enumerate(found.items()):
         heights = np.arange(len(shown)) + 0.4 * ((at + 0.5) / len(found) - 0.5)
         axes.plot(recall[shown], heights, linestyle="", label=name, **line_style(name, order))
@@ -114,7 +139,7 @@ def recall_by_class(
 
 
 def reliability(methods: Mapping[str, MethodEvidence], order: Sequence[str]) -> Figure:
-    figure, (axes,) = panels(1, 4.6, max(3.4, 0.2 * len(methods)))
+    figure, (axes,) = panels(1, 4.2, 3.2)
     axes.plot([0, 100], [0, 100], color="grey", linewidth=0.8, linestyle=":")
     for name, method in methods.items():
         images, confidence, right = method.total("reliability")

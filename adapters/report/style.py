@@ -3,7 +3,6 @@
 import io
 import logging
 import math
-import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +13,8 @@ import matplotlib
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from adapters.study.score_table import lines_of
 
 log = logging.getLogger(__name__)
 
@@ -97,11 +98,11 @@ def _fonts_for(characters: frozenset[str]) -> list[str]:
     return families
 
 
-def wrapped(names: Sequence[str]) -> list[str]:
+def wrapped(names: Sequence[str], characters: int = LONGEST_LINE) -> list[str]:
     """Each name whole, on several lines. Only an absurdly long one is cut, and then numbered."""
     shown = []
     for number, name in enumerate(names, 1):
-        lines = [line for given in name.split("\n") for line in textwrap.wrap(given, LONGEST_LINE)]
+        lines = [line for given in name.split("\n") for line in lines_of(given, characters)]
         cut = [*lines[: MOST_LINES - 1], f"… (no. {number})"]
         shown.append("\n".join(lines if len(lines) <= MOST_LINES else cut))
     return shown

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
+from adapters.report.score_figures import score_label
 from adapters.report.style import line_style, panels, side_legend, wrapped
 from adapters.study.results import Cell, Results
-from adapters.study.tables import METRIC_NAMES
+from adapters.study.tables import counted, noisy
 
 ASSIGNMENT = re.compile(r"\+(\w+)=([^+, ]+)")
 LOGARITHMIC_FROM = 20  # the ratio of the largest value to the smallest
@@ -32,8 +33,8 @@ def score_against_option(results: Results, dataset: str) -> Figure | None:
     if not sweeps:
         return None
     noise, shots = min(cell.label_noise for cell in summary), sorted({c.shots for c in summary})
-    names = [f"{k} shot{'s' * (k != 1)}" for k in shots]
-    figure, cells = panels(len(sweeps), 3.8, 3, per_row=3, sharey=True)
+    names = [counted(k, "shot") for k in shots]
+    figure, cells = panels(len(sweeps), 3.3, 2.8, per_row=2, sharey=True)
     for axes, ((method, option), variants) in zip(cells, sweeps.items(), strict=True):
         is_numeric = all(re.fullmatch(r"-?[\d.]+(e-?\d+)?", value) for value in variants)
         values = sorted(variants, key=float) if is_numeric else list(variants)
@@ -50,7 +51,7 @@ def score_against_option(results: Results, dataset: str) -> Figure | None:
         axes.set_xticks(places, values)
         axes.minorticks_off()
         axes.grid(axis="y", alpha=0.3)
-        axes.set(xlabel=option, title=wrapped([method])[0])
-    cells[0].set_ylabel(f"{METRIC_NAMES[results.metric]} (%)")
+        axes.set(xlabel=option, title=wrapped([method + noisy(noise)])[0])
+    cells[0].set_ylabel(score_label(results))
     side_legend(figure)
     return figure

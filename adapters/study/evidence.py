@@ -36,11 +36,13 @@ class Evidence(records.Record):
 
 @dataclass(frozen=True)
 class MethodEvidence:
-    """The evidence of a method's runs at one number of shots."""
+    """The evidence of a method's runs at one number of shots and one level of label noise."""
 
     shots: int
     calibrated: bool
     runs: Sequence[Evidence]
+    label_noise: float = 0.0
+    first_seed: int = 0
 
     def total(self, name: str) -> np.ndarray:
         return np.sum([getattr(run, name) for run in self.runs], 0)

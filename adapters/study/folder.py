@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from adapters.study.conditions import digest
 from adapters.study.log import DrawKey, RunKey, StudyLog, key_of
 from adapters.study.results import Cell, Estimate, Results, Run
-from adapters.study.tables import dataset_tables, difference_tables, score_tables
+from adapters.study.tables import all_tables
 from featcache import FeatcacheError, internal
 from featcache.internal import csv_text, write_text
 
@@ -23,6 +23,8 @@ DERIVED = ("summary.csv", "differences.csv", "tables.md", "tables.tex", "report.
 DRAW_FIELDS = ("dataset", "shots", "seed", "label_noise", "pick")
 OPTIONAL = ("new_accuracy", "harmonic_mean")
 RECIPE_FIELDS = ("options", "asked", "code")
+FIGURES = "figures/featcache-*.p[nd][gf]"
+PREDICTIONS = "predictions/*-seed*-????????.csv"
 
 
 class StudyFolder:
@@ -53,20 +55,20 @@ class StudyFolder:
             held = StudyLog(new.experiment) if is_empty else read_study(self.path)
         return held.joined_by(new, self.path)
 
-    def add(self, new: StudyLog) -> StudyLog:
-        """Each file is replaced whole. results.csv says which runs count, so it comes last."""
+    def add(self, new: StudyLog, number_figures: bool = False) -> StudyLog:
+        """Each file is replaced whole. results.csv says which runs count, so it comes last.
+
+        Figures are numbered only once they are to be drawn, when all the data sets are known.
+        """
         with self.locked():
             log = self.joined_by(new)
-            # They would describe fewer runs, or another study's.
-            stale = [*DERIVED, *["results.csv"] * self._overwrite]
-            for file in [
-                *map(self.path.joinpath, stale),
-                *self.path.glob("figures/featcache-*.p[nd][gf]"),
-                *(self.path.glob("predictions/*-seed*-????????.csv") if self._overwrite else ()),
-            ]:
-                file.unlink(missing_ok=True)
+            if number_figures:
+                log.number_figures()
+            self._remove_outdated()
             experiment = log.experiment | {
-                "caches": [{"name": n} | c for n, c in log.caches.items()]
+                "caches": [{"name": name} | described for name, described in log.caches.items()],
+                "commands": log.commands,
+                "figure_numbers": log.figure_numbers,
             }
             write_text(self.path / "experiment.json", json.dumps(experiment, indent=1, default=str))
             draws = (_named(key) | draw for key, draw in log.draws.items())
@@ -106,9 +108,21 @@ class StudyFolder:
         ]
         header = (*Cell._fields, "minus", "metric", *Estimate._fields)
         write_text(self.path / "differences.csv", csv_text([header, *differences]))
-        tables = dataset_tables(results) + score_tables(results) + difference_tables(results)
+        tables = all_tables(results)
         write_text(self.path / "tables.md", "\n\n".join(t.as_markdown() for t in tables) + "\n")
         write_text(self.path / "tables.tex", "\n\n".join(t.as_latex() for t in tables) + "\n")
+
+    def has_figures(self) -> bool:
+        return any(self.path.glob(FIGURES))
+
+    def _remove_outdated(self) -> None:
+        """What describes fewer runs, or another study's. Figures stay, since a paper includes them."""
+        outdated = [self.path / name for name in DERIVED]
+        if self._overwrite:
+            outdated.append(self.path / "results.csv")
+            outdated += [*self.path.glob(FIGURES), *self.path.glob(PREDICTIONS)]
+        for file in outdated:
+            file.unlink(missing_ok=True)
 
     def _holds_a_study(self) -> bool:
         try:
@@ -137,7 +151,8 @@ def _read_study(folder: Path) -> StudyLog:
     runs = TypeAdapter(list[Run]).validate_python(stated)
     experiment = json.loads((folder / "experiment.json").read_text(encoding="utf-8"))
     caches = experiment.pop("caches")
-    log = StudyLog(experiment, runs={key_of(run): run for run in runs})
+    commands, numbers = experiment.pop("commands", {}), experiment.pop("figure_numbers", None)
+    log = StudyLog(experiment, runs={key_of(run): run for run in runs}, commands=commands)
     if caches and "name" not in caches[0]:
         caches = _from_format_1(experiment, caches, runs)
     log.caches = {described.pop("name"): described for described in caches}
@@ -151,7 +166,26 @@ def _read_study(folder: Path) -> StudyLog:
             log.details[draw, method] = line
     if missing := log.runs.keys() - log.details.keys():
         raise ValueError(f"runs.jsonl lacks {len(missing)} runs of results.csv")
+    if numbers is None:
+        _from_format_2(log)
+    else:
+        log.figure_numbers = numbers
     return log
+
+
+def _from_format_2(log: StudyLog) -> None:
+    """It kept its last command alone, and numbered its figures afresh in each report."""
+    last_command = log.remember_command(may_include_earlier_commands=True)
+    for details in log.details.values():
+        details["command"] = last_command
+    log.number_figures()
+    if log.experiment["options"].get("base_to_new"):
+        # It counted the new classes' images among those with no label.
+        for described in log.caches.values():
+            findings = described["findings"]
+            described["findings"] = [
+                f for f in findings if not f.startswith("Images with no label")
+            ]
 
 
 def _from_format_1(

@@ -1,11 +1,11 @@
 """Everything that a study has recorded: its runs, and what is needed to check and repeat them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from adapters.study.conditions import difference
+from adapters.study.conditions import difference, digest
 from adapters.study.evidence import Evidence, MethodEvidence
-from adapters.study.results import Run
+from adapters.study.results import DEFAULT_METRIC, Metric, Results, Run
 from featcache import FeatcacheError
 
 DrawKey = tuple[str, int, int, float, str]
@@ -19,10 +19,16 @@ def key_of(run: Run) -> RunKey:
 
 @dataclass
 class StudyLog:
-    """`experiment` has the options, the versions and the test cache; `caches` is by data set.
+    """What a study's folder holds.
 
-    A `recipe` is what a method ran with on a data set: its `options`, those that the user `asked`
-    for, and its `code`. `details` are each run's `chosen` values and its evidence.
+    Attributes:
+        experiment: The latest command's options and versions, and the test cache.
+        caches: A description of each data set.
+        recipes: What a method ran with on a data set: its `options`, those that the user `asked`
+            for, and its `code`.
+        details: Each run's `chosen` values, its `evidence`, and the key of its `command`.
+        commands: The options and versions of each command that made a run.
+        figure_numbers: The number in the names of each data set's figures. It never changes.
     """
 
     experiment: dict[str, Any]
@@ -31,9 +37,37 @@ class StudyLog:
     draws: dict[DrawKey, dict[str, Any]] = field(default_factory=dict)
     runs: dict[RunKey, Run] = field(default_factory=dict)
     details: dict[RunKey, dict[str, Any]] = field(default_factory=dict)
+    commands: dict[str, dict[str, Any]] = field(default_factory=dict)
+    figure_numbers: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def metric(self) -> Metric:
+        return self.experiment["options"]["metric"] or DEFAULT_METRIC
+
+    def with_metric(self, metric: Metric) -> "StudyLog":
+        options = self.experiment["options"] | {"metric": metric}
+        return replace(self, experiment=self.experiment | {"options": options})
+
+    def remember_command(self, **more: object) -> str:
+        """Keep the latest command among `commands`, and return its key."""
+        options = self.experiment["options"].copy()
+        del options["metric"]  # it changes no run
+        command = {"options": options, "versions": self.experiment["versions"], **more}
+        key = digest(command)[:8]
+        self.commands[key] = command
+        return key
+
+    def number_figures(self) -> None:
+        """Give the next numbers to the data sets that have none, the means over several first."""
+        names = dict.fromkeys(cell.dataset for cell in Results(list(self.runs.values())).scores())
+        for name in sorted(names, key=lambda name: name in self.caches):
+            self.figure_numbers.setdefault(name, len(self.figure_numbers) + 1)
 
     def joined_by(self, later: "StudyLog", where: object) -> "StudyLog":
-        """The runs of both. Refuses if a table would then mix runs under different conditions."""
+        """The runs of both. Refuses if a table would then mix runs under different conditions.
+
+        The figures keep this one's numbers, and so does the metric, unless `later` names one.
+        """
         if self.runs and (conflict := self.conflict(later)):
             raise FeatcacheError(
                 f"{where} holds runs {conflict}. Choose another output or, to start that study "
@@ -42,7 +76,10 @@ class StudyLog:
         runs = self.runs | {key: run for key, run in later.runs.items() if key not in self.runs}
         pairs = {(draw[0], method) for draw, method in runs}
         names, draws = {name for name, _ in pairs}, {draw for draw, _ in runs}
-        return StudyLog(
+        details = later.details | self.details
+        in_use = {found["command"] for found in details.values()}
+        commands = self.commands | later.commands
+        joined = StudyLog(
             later.experiment,
             {name: found for name, found in (self.caches | later.caches).items() if name in names},
             {
@@ -52,8 +89,11 @@ class StudyLog:
             },
             {draw: found for draw, found in (self.draws | later.draws).items() if draw in draws},
             runs,
-            later.details | self.details,
+            details,
+            {key: command for key, command in commands.items() if key in in_use},
+            self.figure_numbers.copy(),
         )
+        return joined.with_metric(later.experiment["options"]["metric"] or self.metric)
 
     def evidence(self, dataset: str) -> dict[str, MethodEvidence]:
         """Each method's, at its largest number of shots and then its lowest label noise."""
@@ -64,11 +104,14 @@ class StudyLog:
                     (run.shots, -run.label_noise), []
                 )
                 cell.append((run, Evidence.model_validate(stored)))
-        detailed = {method: cells[max(cells)] for method, cells in found.items()}
-        return {
-            method: MethodEvidence(runs[0][0].shots, runs[0][0].calibrated, [e for _, e in runs])
-            for method, runs in detailed.items()
-        }
+        evidence = {}
+        for method, cells in found.items():
+            runs, of_runs = zip(*cells[max(cells)], strict=True)
+            first = runs[0]
+            evidence[method] = MethodEvidence(
+                first.shots, first.calibrated, of_runs, first.label_noise, first.seed
+            )
+        return evidence
 
     def conflict(self, later: "StudyLog") -> str:
         """How this one's runs differ from any that could join them; empty if in nothing."""

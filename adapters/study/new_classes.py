@@ -32,9 +32,13 @@ def halves(dataset: Dataset) -> tuple[list[str], list[str]]:
 
 @dataclass
 class NewClasses:
-    """`dataset` has the new classes alone, and they compete only with each other."""
+    """`dataset` has the new classes alone, and they compete only with each other.
+
+    `whole` has the base classes too.
+    """
 
     dataset: Dataset
+    whole: Dataset
     _without_transfer: set[str] = field(default_factory=set)
 
     def accuracy(self, fitted: Fitted) -> tuple[float, bool]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Metric = Literal["accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error"]
 Measure = Metric | Literal["new_accuracy", "harmonic_mean"]
+DEFAULT_METRIC: Metric = "balanced_accuracy"
 ALL_SETS = "mean of all sets"
 
 
@@ -84,10 +85,17 @@ class _Score(NamedTuple):
     draw: str
 
 
+Scores = dict[int, _Score]
+"""A cell's, by seed."""
+
+
 @dataclass(repr=False)
 class Results:
+    """Runs, and their statistics. `subsets` has the `where` of each data set that was given one."""
+
     runs: list[Run] = field(default_factory=list)
-    metric: Metric = "balanced_accuracy"
+    metric: Metric = DEFAULT_METRIC
+    subsets: dict[str, str] = field(default_factory=dict)
 
     @property
     def methods(self) -> list[str]:
@@ -103,6 +111,15 @@ class Results:
     def is_base_to_new(self) -> bool:
         return any(run.harmonic_mean is not None for run in self.runs)
 
+    @property
+    def deciding_measure(self) -> Measure:
+        """The one by which a method is said to lead."""
+        return "harmonic_mean" if self.is_base_to_new else self.metric
+
+    def title(self, dataset: str) -> str:
+        """A data set's name in a caption."""
+        return f"{dataset}, where {self.subsets[dataset]}" if self.subsets.get(dataset) else dataset
+
     def records(self) -> list[dict[str, Any]]:
         """A dictionary for each run."""
         return [dict(vars(run)) for run in self.runs]
@@ -115,28 +132,31 @@ class Results:
 
     def summary(self, metric: Measure | None = None) -> dict[Cell, Estimate]:
         """For each data set, label noise, shots and method: the mean over seeds, and its interval."""
-        return {cell: _estimate(scores.values()) for cell, scores in self._scores(metric).items()}
+        found = {cell: _estimate(scores.values()) for cell, scores in self.scores(metric).items()}
+        families = self._families()
+        for cell, estimate in found.items():
+            # Each set's mean counts whole, even where its seeds outnumber those that all share.
+            if members := families.get(cell.dataset):
+                means = [found[cell._replace(dataset=member)].mean for member in members]
+                found[cell] = estimate._replace(mean=float(np.mean(means)))
+        return found
 
     def differences(self, metric: Metric | None = None) -> dict[tuple[Cell, str], Estimate]:
         """For each cell and each other method: the cell's score less the other's, draw by draw."""
-        scores, found = self._scores(metric), {}
+        scores, found = self.scores(metric), {}
         settings = defaultdict(list)
         for cell in scores:
             settings[cell[:3]].append(cell)
         for cells in settings.values():
             for pair in combinations(cells, 2):
                 for one, other in (pair, pair[::-1]):
-                    paired = [
-                        _Score(score.value - scores[other][seed].value, score.draw)
-                        for seed, score in scores[one].items()
-                        if seed in scores[other]
-                    ]
-                    if paired:
-                        found[one, other.method] = _estimate(paired)
+                    if difference := paired_difference(scores[one], scores[other]):
+                        found[one, other.method] = difference
         return found
 
-    def _scores(self, metric: Measure | None) -> dict[Cell, dict[int, _Score]]:
-        scores: dict[Cell, dict[int, _Score]] = defaultdict(dict)
+    def scores(self, metric: Measure | None = None) -> dict[Cell, Scores]:
+        """Each cell's score for each seed. A mean over sets has the seeds that all of them ran."""
+        scores: dict[Cell, Scores] = defaultdict(dict)
         for run in self.runs:
             cell = Cell(run.dataset, run.label_noise, run.shots, run.method)
             scores[cell][run.seed] = _Score(getattr(run, metric or self.metric), run.draw)
@@ -152,6 +172,7 @@ class Results:
         return dict(scores)
 
     def _families(self) -> dict[str, list[str]]:
+        """The means over several data sets, each with its members."""
         modalities = {run.dataset: run.modality for run in self.runs}
         families = {ALL_SETS: list(modalities)} if len(modalities) > 1 else {}
         for modality in dict.fromkeys(filter(None, modalities.values())):
@@ -159,6 +180,16 @@ class Results:
             if 1 < len(members) < len(modalities):
                 families[f"mean of {modality} sets"] = members
         return families
+
+
+def paired_difference(one: Scores, other: Scores) -> Estimate | None:
+    """`one` less `other`, on the seeds that both ran. None if there are none."""
+    paired = [
+        _Score(score.value - other[seed].value, score.draw + other[seed].draw)
+        for seed, score in one.items()
+        if seed in other
+    ]
+    return _estimate(paired) if paired else None
 
 
 def _estimate(scores: Iterable[_Score]) -> Estimate:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from adapters.study.runner import Scored
 from adapters.study.schedule import draw_episodes, plan_jobs
 from adapters.study.scored import ScoredSet
 from featcache import FeatcacheError
-from featcache.internal import csv_text
+from featcache.internal import Where, csv_text, limits
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,9 @@ class Sweep:
         with_pool = simulates or any(choice.kind.needs.pool for choice in design.choices)
         partition = Partition(dataset.images, scored_set.rows is None, scored_set.barred, with_pool)
         self._halved_for_pool = partition.halved_for_pool
-        self._findings = dataset.findings() + partition.findings
+        self._tested_on = _tested_on(partition, scored_set)
+        self._whole = new.whole if new else dataset
+        self._findings = self._whole.findings() + partition.findings
         for finding in self._findings:
             log.warning(f"{name}: {finding}")
         sampler = Sampler(partition, dataset.labels, dataset.cache.path, design.validation)
@@ -106,9 +108,22 @@ class Sweep:
     def announce(self, study: StudyLog) -> None:
         """Record the conditions of every planned run, so that a conflict shows before any starts."""
         dataset = self.dataset
-        shown = {"classes": dataset.labels, "scored_classes": self.scored_set.dataset.labels}
-        found = {"findings": self._findings, "halved_for_pool": self._halved_for_pool}
-        study.caches[self.name] = describe_cache(dataset) | shown | found
+        self._command = study.remember_command()
+        study.caches[self.name] = describe_cache(dataset) | {
+            "classes": dataset.labels,
+            "scored_classes": self.scored_set.dataset.labels,
+            "new_classes": self._new_classes.dataset.labels if self._new_classes else [],
+            "labelled_images": int(self._whole.images.labelled.sum()),
+            "target": dataset.target,
+            "prompts": {
+                name: info.model_dump(mode="json") for name, info in dataset.texts.infos.items()
+            },
+            "label_tables": study.experiment["options"]["labels"],
+            "where": _in_words(study.experiment["options"]["where"]),
+            "tested_on": self._tested_on,
+            "findings": self._findings,
+            "halved_for_pool": self._halved_for_pool,
+        }
         for job in self.jobs:
             (draw, method), episode = self.key(job), job.episode
             if (self.name, method) not in study.recipes:
@@ -131,7 +146,7 @@ class Sweep:
         job, adapter = fitted.job, fitted.adapter
         dataset, scored = self.dataset, self.scored_set.dataset
         key, episode = self.key(job), job.episode
-        details: dict[str, Any] = {"chosen": adapter.notes_}
+        details: dict[str, Any] = {"command": self._command, "chosen": adapter.notes_}
         if self._detailed[job.label] == _setting(job):
             details["evidence"] = evidence_of(
                 fitted, answers, dataset, self.scored_set
@@ -183,6 +198,25 @@ class Sweep:
         return csv_text(
             [["path", "true", "predicted", *(f"p_{label}" for label in labels)], *lines]
         )
+
+
+def _tested_on(partition: Partition, scored_set: ScoredSet) -> str:
+    """Which images are scored, by the rules of docs/adapt.md."""
+    if partition.halved_for_pool:
+        return "half of the images"
+    if partition.holds_out_groups:
+        return "half of the groups"
+    if partition.scores_the_rest:
+        return "the rest"
+    split = scored_set.dataset.images.test_split
+    return f"{split} split" if split else "every image"
+
+
+def _in_words(where: Where) -> str:
+    """Such as "view=PA,AP and sex=F"."""
+    if isinstance(where, Mapping):
+        where = [f"{name}={','.join(map(str, limits.listed(v)))}" for name, v in where.items()]
+    return " and ".join(limits.listed(where))
 
 
 def _setting(job: Job) -> tuple[int, float]:

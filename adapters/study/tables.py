@@ -1,17 +1,12 @@
-"""Methods by shots, and by data sets, as text, Markdown and LaTeX."""
+"""The tables of a study: methods by shots, methods by data sets, and paired differences."""
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Collection, Iterable, Mapping
 
-from adapters.study.results import ALL_SETS, Cell, Estimate, Measure, Results, Run
+from adapters.study.leads import Setting, Standing, main_settings, setting_of, standings
+from adapters.study.results import ALL_SETS, Cell, Estimate, Measure, Results, paired_difference
+from adapters.study.score_table import ScoreTable
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-Column = TypeVar("Column")
 BASE_TO_NEW: tuple[Measure, ...] = ("accuracy", "new_accuracy", "harmonic_mean")
 METRIC_NAMES = {
     "accuracy": "accuracy",
@@ -22,166 +17,142 @@ METRIC_NAMES = {
     "new_accuracy": "accuracy on the new classes",
     "harmonic_mean": "harmonic mean of the two accuracies",
 }
-LATEX_TEXT = str.maketrans(
-    {mark: "\\" + mark for mark in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
-    | {"*": "{*}", "±": r"$\pm$", "\n": " ", "\r": " "}
+BOLD = (
+    "Bold marks a lead: on the seeds that they share, its paired 95% interval against every other "
+    "method excludes zero."
 )
+NO_BOLD = "Nothing is bold, as no method leads every other by a paired 95% interval."
 
 
-@dataclass(frozen=True)
-class ScoreTable:
-    """`best` holds the (row, column) of the cells to set in bold."""
+def all_tables(results: Results) -> list[ScoreTable]:
+    return dataset_tables(results) + score_tables(results) + difference_tables(results)
 
-    dataset: str
-    caption: str
-    header: list[str]
-    rows: list[list[str]]
-    best: frozenset[tuple[int, int]] = frozenset()
 
-    def as_frame(self) -> "pd.DataFrame":
-        import pandas as pd
-
-        return pd.DataFrame(self.rows, columns=self.header).set_index("method")
-
-    def as_text(self) -> str:
-        lines = [self.header, *self.rows]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        body = [
-            "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])])
-            for line in lines
-        ]
-        return "\n".join([self.caption, *body])
-
-    def as_markdown(self) -> str:
-        rule = ["---"] + ["---:"] * (len(self.header) - 1)
-        rows = self._escaped(_markdown, "**", "**")
-        lines = [f"| {' | '.join(cells)} |" for cells in (map(_markdown, self.header), rule, *rows)]
-        return "\n".join([_markdown(self.caption), "", *lines])
-
-    def as_latex(self) -> str:
-        """Needs the booktabs package."""
-        rows = self._escaped(_latex, r"\textbf{", "}")
-        return "\n".join(
-            [
-                rf"\begin{{table}}\centering\caption{{{_latex(self.caption)}}}",
-                rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}\toprule",
-                " & ".join(map(_latex, self.header)) + r" \\ \midrule",
-                *(" & ".join(cells) + r" \\" for cells in rows),
-                r"\bottomrule\end{tabular}\end{table}",
-            ]
-        )
-
-    def _escaped(self, escape: Callable[[str], str], bold: str, end_bold: str) -> list[list[str]]:
-        cells = [[escape(text) for text in row] for row in self.rows]
-        for row, column in self.best:
-            cells[row][column] = bold + cells[row][column] + end_bold
-        return cells
+def main_measures(results: Results) -> tuple[Measure, ...]:
+    """The study's metric; or under base-to-new, that protocol's three."""
+    return BASE_TO_NEW if results.is_base_to_new else (results.metric,)
 
 
 def score_tables(results: Results, metric: Measure | None = None) -> list[ScoreTable]:
-    """With no `metric`, the study's own; or under base-to-new, that protocol's three."""
-    if metric is None and results.is_base_to_new:
-        return [table for each in BASE_TO_NEW for table in score_tables(results, each)]
-    metric = metric or results.metric
-    of_base = results.is_base_to_new and metric not in BASE_TO_NEW[1:]
-    what = f"{METRIC_NAMES[metric]}{' on the base classes' * of_base} in %"
-    sized = results.runs if metric not in BASE_TO_NEW[1:] else []
-    return _by_shots(results.summary(metric), what, "{:.1f}", _sign(metric), sized)
+    """Methods by shots, for each data set and level of noise. By default, of the main measures."""
+    if metric is None:
+        return [table for each in main_measures(results) for table in score_tables(results, each)]
+    found, tables = standings(results, metric), []
+    for (dataset, noise), cells in _by_dataset_and_noise(results.summary(metric)).items():
+        title = f"{results.title(dataset)}{noisy(noise)}: {measure_name(results, metric)} in %"
+        runs = [run for run in results.runs if (run.dataset, run.label_noise) == (dataset, noise)]
+        if runs and metric not in BASE_TO_NEW[1:]:  # no run counts the new classes' images
+            title += f" on {span(run.queries for run in runs)} test images"
+            title += f" of {runs[0].test}" if runs[0].test else ""
+        tables.append(_table(dataset, title, cells, _shot_columns(cells), "{:.1f}", found))
+    return tables
 
 
 def dataset_tables(results: Results) -> list[ScoreTable]:
     """Methods by data sets, for each number of shots, as papers print them. One data set has none."""
-    names = list(dict.fromkeys(run.dataset for run in results.runs))
-    metric: Measure = "harmonic_mean" if results.is_base_to_new else results.metric
-    grouped: dict[tuple[float, int], dict[tuple[str, str], Estimate]] = defaultdict(dict)
-    for cell, estimate in results.summary(metric).items() if len(names) > 1 else ():
-        grouped[cell.label_noise, cell.shots][cell.method, cell.dataset] = estimate
-    tables = []
+    headings = {run.dataset: results.title(run.dataset) for run in results.runs}
+    if len(headings) < 2:
+        return []
+    headings[ALL_SETS] = "mean"
+    measure = results.deciding_measure
+    grouped: dict[tuple[float, int], dict[Cell, Estimate]] = defaultdict(dict)
+    for cell, estimate in results.summary(measure).items():
+        if cell.dataset in headings:
+            grouped[cell.label_noise, cell.shots][cell] = estimate
+    found, tables = standings(results, measure), []
     for (noise, shots), cells in sorted(grouped.items()):
-        title = f"At {_shots(shots)}{_noisy(noise)}: {METRIC_NAMES[metric]} in %"
-        columns = dict(zip([*names, ALL_SETS], [*names, "mean"], strict=True))
-        tables.append(_table(ALL_SETS, title, cells, columns, "{:.1f}", _sign(metric)))
+        title = f"At {counted(shots, 'shot')}{noisy(noise)}: {METRIC_NAMES[measure]} in %"
+        columns = {Setting(name, noise, shots): heading for name, heading in headings.items()}
+        tables.append(_table(ALL_SETS, title, cells, columns, "{:.1f}", found))
     return tables
 
 
 def difference_tables(results: Results) -> list[ScoreTable]:
-    """Each method against its data set's leader, the one with the best mean over the cells it ran."""
-    summary, differences = results.summary(), results.differences()
-    sign = _sign(results.metric)
+    """Each method less the one that is ahead at its data set's main setting."""
+    measure = results.deciding_measure
+    found, scores = standings(results, measure), results.scores(measure)
+    first = {name: found[setting].first for name, setting in main_settings(found).items()}
+    differences = {}
+    for cell, own in scores.items():
+        reference = cell._replace(method=first[cell.dataset])
+        if cell != reference and (difference := paired_difference(own, scores.get(reference, {}))):
+            differences[cell] = difference
+    # The two ways of a labelling loop share a seed, but not their images.
+    pairing = "seed" if any(run.pick for run in results.runs) else "draw"
     tables = []
-    for dataset in dict.fromkeys(cell.dataset for cell in summary):
-        means = defaultdict(list)
-        for cell, estimate in summary.items():
-            if cell.dataset == dataset:
-                means[cell.method].append(sign * estimate.mean)
-        leader = max(means, key=lambda method: (len(means[method]), sum(means[method])))
-        against = {
-            cell: estimate
-            for (cell, other), estimate in differences.items()
-            if other == leader and cell.dataset == dataset
-        }
-        what = f"points of {METRIC_NAMES[results.metric]} against {leader}, paired by draw"
-        tables += _by_shots(against, what, "{:+.1f}", best_sign=0, runs=[])
+    for (dataset, noise), cells in _by_dataset_and_noise(differences).items():
+        title = (
+            f"{results.title(dataset)}{noisy(noise)}: points of {METRIC_NAMES[measure]} against "
+            f"{first[dataset]}, paired by {pairing}"
+        )
+        tables.append(_table(dataset, title, cells, _shot_columns(cells), "{:+.1f}", found={}))
     return tables
 
 
-def _by_shots(
-    estimates: Mapping[Cell, Estimate], what: str, style: str, best_sign: int, runs: Sequence[Run]
-) -> list[ScoreTable]:
-    """`runs` give the captions their test sets."""
-    grouped: dict[tuple[str, float], dict[tuple[str, int], Estimate]] = defaultdict(dict)
+def measure_name(results: Results, measure: Measure) -> str:
+    is_of_base_classes = results.is_base_to_new and measure not in BASE_TO_NEW[1:]
+    return METRIC_NAMES[measure] + (" on the base classes" if is_of_base_classes else "")
+
+
+def span(counts: Iterable[int]) -> str:
+    """Such as "3", or "725 to 777"."""
+    ordered = sorted(counts)
+    lowest, highest = ordered[0], ordered[-1]
+    return f"{lowest:,}" if lowest == highest else f"{lowest:,} to {highest:,}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+def noisy(share: float) -> str:
+    """What follows a name or a number of shots, if some labels were made wrong."""
+    return f", {percent(share)} of the labels wrong" if share else ""
+
+
+def _by_dataset_and_noise(
+    estimates: Mapping[Cell, Estimate],
+) -> dict[tuple[str, float], dict[Cell, Estimate]]:
+    grouped: dict[tuple[str, float], dict[Cell, Estimate]] = defaultdict(dict)
     for cell, estimate in estimates.items():
-        grouped[cell.dataset, cell.label_noise][cell.method, cell.shots] = estimate
-    tables = []
-    for (dataset, noise), cells in grouped.items():
-        title = f"{dataset}{_noisy(noise)}: {what}"
-        if own := [run for run in runs if run.dataset == dataset]:
-            target = f" of {own[0].test}" if own[0].test else ""
-            title += f" on {_span([run.queries for run in own])} test images{target}"
-        columns = {k: _shots(k) for k in sorted({k for _, k in cells})}
-        tables.append(_table(dataset, title, cells, columns, style, best_sign))
-    return tables
+        grouped[cell.dataset, cell.label_noise][cell] = estimate
+    return grouped
+
+
+def _shot_columns(cells: Collection[Cell]) -> dict[Setting, str]:
+    return {setting: counted(setting.shots, "shot") for setting in sorted(map(setting_of, cells))}
 
 
 def _table(
     dataset: str,
     title: str,
-    cells: Mapping[tuple[str, Column], Estimate],
-    columns: Mapping[Column, str],
+    cells: Mapping[Cell, Estimate],
+    columns: Mapping[Setting, str],
     style: str,
-    best_sign: int,
+    found: Mapping[Setting, Standing],
 ) -> ScoreTable:
-    """cells: by method and column. columns: each one's heading."""
-    methods = list(dict.fromkeys(method for method, _ in cells))
-    rows = [[m, *(_shown(cells.get((m, key)), style) for key in columns)] for m in methods]
-    best = set()
-    for column, key in enumerate(columns if best_sign and len(methods) > 1 else [], 1):
-        ranked = {
-            r: best_sign * cells[m, key].mean for r, m in enumerate(methods) if (m, key) in cells
-        }
-        best |= {(r, column) for r, mean in ranked.items() if mean == max(ranked.values())}
+    """columns: each one's heading. found: the standings that decide what is bold, if anything is."""
+    methods = list(dict.fromkeys(cell.method for cell in cells))
+    rows = [
+        [method, *(_shown(cells.get(Cell(*setting, method)), style) for setting in columns)]
+        for method in methods
+    ]
+    best = frozenset(
+        (methods.index(found[setting].first), column)
+        for column, setting in enumerate(columns, 1)
+        if setting in found and found[setting].leads
+    )
+    note = ""
+    if found and len(methods) > 1:
+        note = BOLD if best else NO_BOLD
     seeds = [estimate.seeds for estimate in cells.values()]
-    spread = f"mean ± 95% interval over {_span(seeds)} seeds" if max(seeds) > 1 else "one seed"
+    spread = f"mean ± 95% interval over {span(seeds)} seeds" if max(seeds) > 1 else "one seed"
     header = ["method", *columns.values()]
-    return ScoreTable(dataset, f"{title}, {spread}", header, rows, frozenset(best))
-
-
-def _sign(metric: Measure) -> int:
-    return -1 if metric == "calibration_error" else 1
-
-
-def _span(counts: Sequence[int]) -> str:
-    return " to ".join(f"{count:,}" for count in dict.fromkeys((min(counts), max(counts))))
-
-
-def _shots(count: int) -> str:
-    return f"{count} shot{'s' * (count != 1)}"
-
-
-def _noisy(share: float) -> str:
-    return f", {share:.0%} of the labels wrong" if share else ""
+    return ScoreTable(dataset, f"{title}, {spread}", header, rows, best, note)
 
 
 def _shown(estimate: Estimate | None, style: str) -> str:
@@ -189,11 +160,3 @@ def _shown(estimate: Estimate | None, style: str) -> str:
         return "n/a"
     mean = style.format(100 * estimate.mean)
     return mean if estimate.interval is None else f"{mean} ± {100 * estimate.interval:.1f}"
-
-
-def _markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|#&$~])", r"\\\1", " ".join(text.split()))
-
-
-def _latex(text: str) -> str:
-    return text.translate(LATEX_TEXT)

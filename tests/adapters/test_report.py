@@ -1,15 +1,15 @@
-import os
 import re
-import subprocess
+from itertools import pairwise
 
+import numpy as np
 import pytest
 
 import adapters
 import featcache
 from adapters.report import score_figures
 from adapters.study.evidence import Evidence, MethodEvidence
+from tests.support.browser import lost_in_print, needs_browser, opened, spills_sideways
 from tests.support.pictures import COLOURS, save
-from tests.support.processes import BROWSER
 
 HOSTILE = ['<img src=x onerror="alert(1)">', r"$\frac{a$ & 100%", "_猫<script>alert(2)"]
 
@@ -61,26 +61,45 @@ def test_names_stay_text(report):
     assert not re.search("<script|<img src=x|<i>|<b>", page)
 
 
-def console_of(page, profile):
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-    flags += [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--enable-logging=stderr",
-    ]
-    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [BROWSER, *flags, f"--user-data-dir={profile}", "--dump-dom", page.as_uri()]
-    ran = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
-    return ran.stdout, [line for line in ran.stderr.splitlines() if ":CONSOLE" in line]
+@needs_browser
+def test_in_a_browser_it_fits_a_phone_and_is_whole_on_paper(report):
+    with opened(report, width=400) as page:
+        assert page.locator("h1 + .answer + .methods").is_visible()
+        assert not spills_sideways(page)
+        assert page.locator(".scroll").first.evaluate("box => box.scrollWidth <= box.clientWidth")
+        # A computer with no font for a character cannot print it.
+        assert [part for part in lost_in_print(page) if "猫" not in part] == []
 
 
-@pytest.mark.skipif(not BROWSER and not os.environ.get("CI"), reason="no Chromium on PATH")
-def test_chromium_loads_it_with_no_console_error(report, tmp_path):
-    document, console = console_of(report, tmp_path / "profile")
-    assert "How this was run" in document and console == []
+@needs_browser
+def test_the_page_may_load_nothing(report, tmp_path):
     broken = tmp_path / "broken.html"
     broken.write_text(report.read_text().replace("<h1>", '<img src="missing.png"><h1>'))
-    assert console_of(broken, tmp_path / "profile")[1]
+    with pytest.raises(AssertionError, match="Content Security Policy"), opened(broken):
+        pass
+
+
+def test_each_figure_says_which_level_of_label_noise_it_shows(report):
+    captions = re.findall("<figcaption>(.*?)<", report.read_text())
+    of_one_level = [caption for caption in captions if "t intervals" not in caption]
+    assert len(of_one_level) == 10
+    assert all("At 4 shots with no label made wrong, over 2 seeds" in c for c in of_one_level)
+
+
+def test_many_methods_with_long_names_get_matrices_that_fit_a_sheet(tmp_path):
+    names = [f"non-small cell carcinoma of the left lung, stage {at}" for at in range(8)]
+    features = np.random.default_rng(0).normal(size=(40, 8))
+    cache = featcache.from_arrays(tmp_path / "c.h5", features, labels=names * 5)
+    settings = {"layer-ridge": {"ridge": [1, 2, 3, 4, 5]}}
+    study = adapters.adapt(cache, method="layer-ridge", settings=settings, shots=1, seeds=1)
+    figures = study.figures()["c"]
+    first, second = figures["confusion"], figures["confusion-2"]
+    assert [len(first.axes), len(second.axes)] == [4, 1]
+    assert first.get_figwidth() < 7.2 and first.get_figheight() < 9
+    first.draw_without_rendering()
+    for labels in (first.axes[0].get_xticklabels(), first.axes[0].get_yticklabels()):
+        boxes = [label.get_window_extent() for label in labels]
+        assert not any(one.overlaps(other) for one, other in pairwise(boxes))
 
 
 def test_a_thousand_classes_are_cut_to_the_most_confused():

@@ -1,5 +1,6 @@
 """`adapt` over a folder that holds a study already."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -156,3 +157,52 @@ def test_an_older_study_resumes_on_features_that_are_their_own_hashes(study, tmp
     study(cache, method="layer-ridge")
     record.write_text(record.read_text().replace('"features_', '"unknown_'))
     assert len(study(cache, method="layer-ridge", seeds=3).runs) == 3
+
+
+def test_a_study_keeps_its_metric_until_another_is_named(study, cache, tmp_path, run):
+    study(metric="auroc")
+    folder = tmp_path / "out"
+    added = run("adapt", cache, "--method", "gda", "--shots", 2, "-o", folder, "--no-report")
+    assert "AUROC" in added.out and "AUROC" in (folder / "tables.md").read_text()
+    adapters.load_study(folder, folder, metric="macro_f1")
+    assert study(seeds=3).metric == "macro_f1"
+    assert study(overwrite=True).metric == "balanced_accuracy"
+
+
+def test_a_study_remembers_the_command_that_made_each_run(study, tmp_path):
+    study()
+    study(method="tcla,gda", seeds=3)
+    commands = json.loads((tmp_path / "out/experiment.json").read_text())["commands"]
+    runs = map(json.loads, (tmp_path / "out/runs.jsonl").read_text().splitlines())
+    asked = {(r["method"], r["seed"]): commands[r["command"]]["options"]["seeds"] for r in runs}
+    assert asked == {("tcla", 0): 2, ("tcla", 1): 2, ("tcla", 2): 3} | {
+        ("gda", s): 3 for s in range(3)
+    }
+
+
+@pytest.mark.parametrize("is_format_2", [False, True])
+def test_figures_keep_their_names_and_the_maps_outlive_the_cache(
+    study, tmp_path, messages, is_format_2
+):
+    def names(folder):
+        return {file.name for file in (tmp_path / folder / "figures").iterdir()}
+
+    study(report=True)
+    if is_format_2:
+        experiment = json.loads((file := tmp_path / "out/experiment.json").read_text())
+        del experiment["commands"], experiment["figure_numbers"]
+        file.write_text(json.dumps(experiment))
+    before, maps = names("out"), tmp_path / "out/figures/featcache-1-colours-tsne.pdf"
+    drawn = maps.read_bytes()
+
+    study(method="layer-ridge")
+    assert names("out") == before and "those of its last report" in messages.text
+    page = study(clusters(tmp_path / "more.h5"), method="layer-ridge", report=True).report
+    added = {name.rsplit("-", 1)[0] for name in names("out") - before}
+    assert before < names("out") and added == {"featcache-2-mean-of-all-sets", "featcache-3-more"}
+    assert maps.read_bytes() == drawn and "t-SNE" in page.read_text()
+
+    if not is_format_2:
+        elsewhere = adapters.load_study(tmp_path / "out", tmp_path / "copy").report
+        assert (tmp_path / "copy/figures/featcache-2-colours-tsne.pdf").read_bytes() == drawn
+        assert "t-SNE" in elsewhere.read_text()

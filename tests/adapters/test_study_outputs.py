@@ -103,6 +103,10 @@ def test_base_to_new(five_classes, cache, tmp_path, messages):
     options = {"method": methods, "shots": 2, "seeds": 1, "output": tmp_path, "report": False}
     study = adapters.adapt(five_classes, base_to_new=True, **options)
     assert adapters.load_study(tmp_path).runs == study.runs and "harmonic mean of" in str(study)
+    page = adapters.load_study(tmp_path, tmp_path).report.read_text()
+    assert "with no label" not in page + messages.text
+    assert "18 images of the base classes" in page and "2 new classes (violet; yellow)" in page
+    assert "balanced accuracy on the base classes in %" in page
     zero_shot, ridge, *learners = study.runs
     assert {(each.labels_used, each.queries) for each in study.runs[1:]} == {(6, 18)}
 
