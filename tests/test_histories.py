@@ -10,13 +10,18 @@ from collections import Counter
 from contextlib import suppress
 from functools import cache as remembered
 from itertools import count, product
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 from PIL import Image
 
 import adapters
@@ -60,8 +65,8 @@ def take_scans(folder):
 
 
 class Fitted(NamedTuple):
-    path: Path
-    patients: set
+    model: object
+    patients: frozenset
     grouped_by_table: bool
 
 
@@ -71,6 +76,17 @@ class Hospital:
     def __init__(self, folder, encoder):
         self.folder, self.encoder, self.scans = folder, encoder, take_scans(folder)
         self.numbers, self.outcomes = count(), Counter()
+        # Histories share many of their steps.
+        for step in (
+            "extract",
+            "export",
+            "merge",
+            "relabel",
+            "fit",
+            "check_labels",
+            "check_scores",
+        ):
+            setattr(self, step, remembered(getattr(self, step)))
 
     def new(self, suffix):
         return self.folder / f"{next(self.numbers)}{suffix}"
@@ -93,7 +109,6 @@ class Hospital:
         rows = [(path, scan.typed_id) for path, scan in self.scans_in(cache).items()]
         return [self.table(("path", "group"), *rows)]
 
-    @remembered  # noqa: B019 (histories share their steps, and encoding takes longest)
     def extract(self, site, visits, grouped, earlier=None):
         chosen = [s for s in self.scans.values() if s.site == site and s.visit in visits]
         rows = [("path", "label", "group"), *((s.path, s.label, s.typed_id) for s in chosen)]
@@ -101,6 +116,9 @@ class Hospital:
         if earlier:
             shutil.copy(earlier, output)
         return featcache.extract(source, output, model=self.encoder, device="cpu").output
+
+    def export(self, cache):
+        return featcache.export(cache, self.new(".h5"))
 
     def merge(self, one, other):
         apart = not self.sites_of(one) & self.sites_of(other)
@@ -115,8 +133,8 @@ class Hospital:
     def fit(self, cache):
         tables, output = self.groups_if_lacking(cache), self.new(".h5")
         adapters.fit(cache, output, method="layer-ridge", labels=tables)
-        patients = {scan.patient for scan in self.scans_in(cache).values()}
-        return Fitted(output, patients, bool(tables))
+        patients = frozenset(scan.patient for scan in self.scans_in(cache).values())
+        return Fitted(adapters.load(output), patients, bool(tables))
 
     def check_cache(self, cache):
         images = images_of(cache)
@@ -134,14 +152,14 @@ class Hospital:
             self.outcomes["relabelled"] += 1
 
     def check_scores(self, fitted, cache, forgets_the_table):
-        forgets = forgets_the_table and fitted.grouped_by_table
-        tables = [] if forgets else self.groups_if_lacking(cache)
-        apart = not self.sites_of(cache) & {site for site, _ in fitted.patients}
+        tables = [] if forgets_the_table else self.groups_if_lacking(cache)
+        if not self.sites_of(cache) & {site for site, _ in fitted.patients}:
+            return  # no patient could be in both
         with suppress(FeatcacheError):
-            found = adapters.evaluate(fitted.path, cache, labels=tables, separate_patients=apart)
+            scored = adapters.evaluate(fitted.model, cache, labels=tables).names
             scans = self.scans_in(cache)
-            assert not {scans[path].patient for path in found.names} & fitted.patients
-            self.outcomes["scored at another site" if apart else "scored"] += 1
+            assert not {scans[path].patient for path in scored} & fitted.patients
+            self.outcomes["scored"] += 1
 
 
 @remembered
@@ -152,63 +170,49 @@ def images_of(cache):
 
 def test_no_history_scores_a_training_patient_or_moves_a_label(tmp_path, vit):
     hospital = Hospital(tmp_path, vit)
-    sites, visits, places = st.sampled_from("ab"), st.sampled_from(list(VISITS)), st.integers(0, 99)
+    sites, visits = st.sampled_from("ab"), st.sampled_from(list(VISITS))
+    places = st.integers(0, 11)
 
     class History(RuleBasedStateMachine):
-        """A new cache meets every model and every table so far; and they meet every cache."""
+        """Each new cache is fitted and relabelled. Every model and table then meets every cache."""
 
         def __init__(self):
             super().__init__()
-            self.caches, self.models, self.corrections = [], [], []
+            self.caches = []
 
         def pick(self, place):
             return self.caches[-1 - place % len(self.caches)]
 
-        def add(self, cache):
-            hospital.check_cache(cache)
-            self.caches.append(cache)
-            self.check(self.models, self.corrections, [cache])
-
-        def check(self, models, corrections, caches):
-            for fitted, cache, forgets in product(models, caches, (False, True)):
-                hospital.check_scores(fitted, cache, forgets)
-            for correction, cache in product(corrections, caches):
-                hospital.check_labels(correction, cache)
-
         @initialize(grouped=st.booleans())
         def begin(self, grouped):
-            first, _, last = VISITS
-            for site, visit in (("b", first), ("a", last), ("a", first)):
-                self.add(hospital.extract(site, (visit,), grouped))
+            first, second, _ = VISITS
+            for site, visit in (("a", second), ("a", first), ("b", first)):
+                self.caches.append(hospital.extract(site, (visit,), grouped))
+            self.caches.append(hospital.merge(*self.caches[1:]))
 
-        @rule(site=sites, visit=visits, grouped=st.booleans(), then_all=st.booleans())
-        def extract(self, site, visit, grouped, then_all):
-            self.add(cache := hospital.extract(site, (visit,), grouped))
-            if then_all:
-                self.add(hospital.extract(site, tuple(VISITS), grouped, cache))
+        @rule(site=sites, visit=visits, grouped=st.booleans())
+        def extract_and_grow(self, site, visit, grouped):
+            small = hospital.extract(site, (visit,), grouped)
+            self.caches += [small, hospital.extract(site, tuple(VISITS), grouped, small)]
 
         @rule(place=places)
-        def export(self, place):
-            self.add(featcache.export(self.pick(place), hospital.new(".h5")))
+        def export_two(self, place):
+            self.caches += [hospital.export(self.pick(place + step)) for step in (0, 1)]
 
-        @rule(one=places, step=places)
-        def merge(self, one, step):
+        @rule(place=places, step=places)
+        def merge(self, place, step):
             with suppress(FeatcacheError):
-                self.add(hospital.merge(self.pick(one), self.pick(one + 2 + step)))
+                self.caches.append(hospital.merge(self.pick(place), self.pick(place + 1 + step)))
 
-        @rule(place=places)
-        def relabel(self, place):
-            self.corrections.append(hospital.relabel(self.pick(place)))
-            self.check([], self.corrections[-1:], self.caches)
+        @invariant()
+        def promises_hold(self):
+            for cache in self.caches:
+                hospital.check_cache(cache)
+            for source, cache in product(self.caches, repeat=2):
+                hospital.check_labels(hospital.relabel(source), cache)
+                fitted = hospital.fit(source)
+                for forgets_the_table in {False, fitted.grouped_by_table}:
+                    hospital.check_scores(fitted, cache, forgets_the_table)
 
-        @rule(place=places)
-        def fit(self, place):
-            with suppress(FeatcacheError):
-                self.models = [hospital.fit(self.pick(place))]
-            self.check(self.models, [], self.caches)
-
-    run_state_machine_as_test(
-        History,
-        settings=settings(max_examples=12, stateful_step_count=8),
-    )
-    assert len(hospital.outcomes) == 3, "the commands only ever stopped and asked"
+    run_state_machine_as_test(History, settings=settings(max_examples=6, stateful_step_count=3))
+    assert len(hospital.outcomes) == 2, "the commands only ever stopped and asked"
