@@ -15,10 +15,12 @@ import cli
 import featcache
 from adapters import digits
 from adapters.comparison import MOST_SEEDS
+from adapters.evaluation.design import MOST_IMAGES_TIMES_CLASSES
 from adapters.methods.layer_ridge.method import MOST_LABELS_TIMES_CLASSES
 from adapters.methods.ldc import MOST_MAP_MEGABYTES
 from adapters.methods.proker import MOST_ROWS
 from adapters.methods.registry import choose
+from adapters.scores.levels import MOST_LEVELS
 from featcache.extraction import options
 from featcache.internal import limits
 from tests.support.caches import read_csv
@@ -66,6 +68,8 @@ def test_the_python_examples_run_on_their_own(images, vit, monkeypatch, capsys):
     assert re.search(r"\nscan +\d+\.\d ± ", capsys.readouterr().out)
     exec(example("docs/fit-and-predict.md"), names := {})
     assert len(names["predictions"].labels) == 18
+    exec(example("docs/cross-validation.md"), names := {})
+    assert names["predictions"].fold.nunique() == 5
 
 
 def test_the_walk_through_and_the_python_page_run_as_printed(run, monkeypatch):
@@ -147,6 +151,8 @@ def test_the_stated_limits_are_the_real_ones():
     assert len(real) == sum(name.startswith("MAX_") for name in vars(limits))
     real["seeds"] = f"{MOST_SEEDS:,}"
     real["`layer-ridge`: labels \N{MULTIPLICATION SIGN} classes"] = f"{MOST_LABELS_TIMES_CLASSES:,}"
+    real["`evaluate`: images \N{MULTIPLICATION SIGN} classes"] = f"{MOST_IMAGES_TIMES_CLASSES:,}"
+    real["`evaluate`: folds, or levels of a column"] = f"{MOST_LEVELS:,}"
     real["`proker`: support images"] = f"{MOST_ROWS:,}"
     real["`ldc`: the support's token maps, in MB"] = f"{MOST_MAP_MEGABYTES:,}"
     assert stated == real

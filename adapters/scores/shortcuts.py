@@ -47,7 +47,7 @@ class Shortcut(records.Record):
             return f"{said}."
         said += f", and the model has {self.overall:.2f}"
         if self.within is None:
-            return f"{said}. None of its values has two classes, so the two cannot be told apart."
+            return f"{said}. None of its values has two classes, so it may be another name for the target."
         return f"{said}, or {self.within:.2f} among cases with the same {self.column}."
 
 
