@@ -1,3 +1,6 @@
+from .typed import numbers_in as numbers_in
+from .typed import pairs_in as pairs_in
+
 from . import limits as limits
 from . import records as records
 from .atomic import atomic_file as atomic_file

@@ -57,3 +57,10 @@ def test_noise_is_seldom_taken_for_a_shortcut():
 def test_a_lead_is_seldom_claimed_between_equal_methods(shape, seeds):
     found = leads.kept(leads.made_up(shape, methods=2), seeds, trials=1000)
     assert found["covered"] >= 0.93 and 0.02 <= found["false leads"] <= 0.07
+
+
+def test_macro_f1_has_no_interval_where_its_bias_would_break_it():
+    few, many = (
+        intervals.coverage(intervals.Setting((2,) * n, 1, 0.0, 0.95), 1) for n in (25, 120)
+    )
+    assert "macro_f1" in set(few.measure) - set(many.measure)

@@ -40,7 +40,7 @@ from adapters.commands.app import (
     say,
 )
 from adapters.commands.console import printable
-from adapters.commands.values import shares
+from adapters.commands.values import parsed
 from featcache import internal
 
 FOLDS = "Cross-validation"
@@ -94,9 +94,7 @@ def suggest(
     where: Where = None,
 ) -> None:
     """Name the unlabelled images most worth labelling next."""
-    table = adapters.suggest(
-        cache, n, output, labels=labels, columns=columns, target=target, where=where
-    )
+    table = adapters.suggest(**locals())
     say(
         f"Wrote {output}: {len(table):,} images. Fill in its column {table.columns[1]}, and pass it "
         "as --labels."
@@ -129,26 +127,9 @@ def fit(
     device: Device = "auto",
 ) -> None:
     """Fit one method on a cache's labels, and save it for predict."""
+    result = adapters.fit(**parsed(locals()))
     from adapters.commands.model_summaries import fit_summary
-    from adapters.methods.registry import parse_settings
 
-    result = adapters.fit(
-        cache,
-        output,
-        method=method,
-        shots=shots,
-        seed=seed,
-        settings=parse_settings(settings or ()),
-        validation=validation,
-        labels=labels,
-        columns=columns,
-        target=target,
-        where=where,
-        sensitivity=shares(sensitivity, "--sensitivity"),
-        suspects=suspects,
-        model=model,
-        device=device,
-    )
     say(f"{fit_summary(result, suspects)}\nWrote {output}.")
 
 
@@ -175,21 +156,11 @@ def predict(
     precision: Precision = "auto",
 ) -> None:
     """Label images, or a cache, with a fitted model."""
+    options = parsed(locals())
     from adapters.commands.model_summaries import prediction_summary
 
-    result = adapters.predict(
-        fitted,
-        images,
-        output,
-        coverage=coverage,
-        prevalence=shares(prevalence, "--prevalence"),
-        root=root,
-        columns=featcache.Columns(path=path_column),
-        model=model,
-        method=method,
-        device=device,
-        precision=precision,
-    )
+    columns = featcache.Columns(path=options.pop("path_column", None))
+    result = adapters.predict(**options, columns=columns)
     if not result.paths:
         raise featcache.FeatcacheError(
             f"No input could be read. {output} gives the reason for each."
@@ -249,32 +220,11 @@ def evaluate(
     device: Device = "auto",
 ) -> None:
     """Score a fitted model, or cross-validate a method, with intervals, subgroups and shortcuts."""
+    options = parsed(locals())
     from adapters.commands.model_summaries import evaluation_summary
-    from adapters.methods.registry import parse_settings
 
     if len(files) > 2:
         raise featcache.FeatcacheError("Give one cache, and at most one model before it.")
-    result = adapters.evaluate(
-        fitted=files[0] if len(files) == 2 else None,
-        cache=files[-1],
-        output=output,
-        folds=folds,
-        by=by,
-        labels=labels,
-        columns=columns,
-        target=target,
-        where=where,
-        positive=positive,
-        prevalence=shares(prevalence, "--prevalence"),
-        per=per,
-        separate_patients=separate_patients,
-        thumbnails=thumbnails,
-        root=root,
-        method=",".join(method) if method else None,
-        settings=parse_settings(settings or ()),
-        shots=shots,
-        sensitivity=shares(sensitivity, "--sensitivity"),
-        model=model,
-        device=device,
-    )
+    *fitted, cache = options.pop("files")
+    result = adapters.evaluate(fitted[0] if fitted else None, cache, **options)
     say(f"{evaluation_summary(result)}\n\nOpen {result.page}")

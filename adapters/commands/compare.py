@@ -32,7 +32,7 @@ from adapters.commands.app import (
     say,
 )
 from adapters.commands.console import aligned
-from adapters.commands.values import numbers, share
+from adapters.commands.values import parsed
 from adapters.methods.listing import BUILT_IN
 
 COMBINED = "featcache-report"
@@ -100,34 +100,7 @@ def adapt(
     device: Device = "auto",
 ) -> None:
     """Compare few-shot methods on the same draws."""
-    from adapters.methods.registry import parse_settings
-
-    study = adapters.adapt(
-        caches,
-        method=",".join(method) if method else None,
-        shots=numbers(shots, "--shots", int),
-        seeds=seeds,
-        settings=parse_settings(settings or ()),
-        compare_encoders=compare_encoders,
-        pick=pick,
-        validation=validation,
-        test=test,
-        separate_patients=separate_patients,
-        base_to_new=base_to_new,
-        label_noise=numbers(label_noise or "0", "--label-noise", share),
-        labels=labels,
-        columns=columns,
-        target=target,
-        where=where,
-        metric=metric,
-        model=model,
-        root=root,
-        device=device,
-        output=output,
-        report=report,
-        save_predictions=save_predictions,
-        overwrite=overwrite,
-    )
+    study = adapters.adapt(**parsed(locals()))
     say(f"{study}\n\nOpen {study.report}" if study.report else study)
 
 

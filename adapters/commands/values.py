@@ -1,40 +1,46 @@
-"""Lists, shares and pairs, as they are typed."""
+"""Lists, shares and settings, as they are typed."""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
-import typer
+from featcache import FeatcacheError
+from featcache.internal import numbers_in, pairs_in
 
 
-def numbers(texts: str | list[str] | None, flag: str, kind: Callable[[str], Any] = float) -> Any:
-    if texts is None:
-        return None
-    text = texts if isinstance(texts, str) else ",".join(texts)
-    try:
-        return tuple(kind(item.strip()) for item in text.split(","))
-    except ValueError:
-        raise typer.BadParameter(f"{text!r} is not a list of numbers", param_hint=flag) from None
+def parsed(options: dict[str, Any]) -> dict[str, Any]:
+    """A command's options, as the library takes them. Its parameters have the same names."""
+    return {
+        name: PARSERS[name](value) if name in PARSERS and isinstance(value, list) else value
+        for name, value in options.items()
+        if value is not None
+    }
 
 
-def share(text: str) -> float:
+def _share(text: str) -> float:
     return float(text[:-1]) / 100 if text.endswith("%") else float(text)
 
 
-def pairs(items: list[str] | None, flag: str) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for item in items or ():
-        key, equals, value = item.rpartition("=")
-        if not equals or found.setdefault(key, value) != value:
-            fault = f"{key!r} is given twice" if equals else f"{item!r} has no '='"
-            raise typer.BadParameter(fault, param_hint=flag)
-    return found
-
-
-def shares(items: list[str] | None, flag: str) -> dict[str, float]:
+def _shares(items: list[str], option: str) -> dict[str, float]:
     """LABEL=0.1, repeated or with commas between."""
-    parts = [part for item in items or () for part in re.split(r"(?<=[\d%]),(?=[^,]*=)", item)]
+    parts = [part for item in items for part in re.split(r"(?<=[\d%]),(?=[^,]*=)", item)]
     try:
-        return {label.strip(): share(text) for label, text in pairs(parts, flag).items()}
+        return {label.strip(): _share(text) for label, text in pairs_in(parts, option).items()}
     except ValueError:
-        raise typer.BadParameter("write LABEL=0.95 or LABEL=95%", param_hint=flag) from None
+        raise FeatcacheError(f"`{option}` takes LABEL=0.95 or LABEL=95%.") from None
+
+
+def _settings(items: list[str]) -> Any:
+    from adapters.methods.registry import parse_settings  # it imports torch
+
+    return parse_settings(items)
+
+
+PARSERS: dict[str, Callable[[list[str]], Any]] = {
+    "method": ",".join,
+    "settings": _settings,
+    "shots": lambda items: numbers_in(",".join(items), "shots", int),
+    "label_noise": lambda items: numbers_in(",".join(items), "label_noise", _share),
+    "sensitivity": lambda items: _shares(items, "sensitivity"),
+    "prevalence": lambda items: _shares(items, "prevalence"),
+}

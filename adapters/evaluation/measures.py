@@ -25,6 +25,8 @@ OF_THE_POSITIVE_CLASS = (
 )
 # The measures that are averaged over the classes.
 AVERAGED = ("sensitivity", "f1", "auroc")
+# A small class's F1 is biased. A mean over many such classes narrows the interval, but keeps the bias.
+MOST_CLASSES_PER_UNIT = 15
 
 Key = tuple[str, int | None]
 """A measure's name, and its class or OVERALL."""
@@ -112,7 +114,10 @@ def _estimates(cases: Cases) -> Iterator[tuple[Key, Estimate]]:
     right = cases.by_unit(cases.predicted == cases.labels)
     yield ("accuracy", OVERALL), Estimate.of_ratio(right, sizes, typical_size(sizes))
     yield ("balanced_accuracy", OVERALL), means["sensitivity"].estimate(classes_hurt=1)
-    yield ("macro_f1", OVERALL), means["f1"].estimate(classes_hurt=2)
+    macro_f1 = means["f1"].estimate(classes_hurt=2)
+    if cases.classes > MOST_CLASSES_PER_UNIT * macro_f1.units:
+        macro_f1 = without_interval(macro_f1.value)
+    yield ("macro_f1", OVERALL), macro_f1
     yield ("auroc", OVERALL), means["auroc"].estimate(classes_hurt=2)
     yield ("calibration_error", OVERALL), without_interval(_overall_calibration_error(cases))
 

@@ -55,10 +55,14 @@ def _on_the_measures(evaluation: Evaluation) -> Iterator[str]:
     present = set(evaluation.cases.labels.tolist())
     if absent := [name for at, name in enumerate(evaluation.classes) if at not in present]:
         yield f"No case is of {name_some(absent)}. Means are over the other classes."
-    if any(
-        math.isnan(found.low) and not math.isnan(found.value) and name != "calibration_error"
+    no_interval = {
+        name
         for (name, _), found in evaluation.metrics.items()
-    ):
+        if math.isnan(found.low) and not math.isnan(found.value)
+    }
+    if "macro_f1" in no_interval and "balanced_accuracy" not in no_interval:
+        yield "Macro F1 has no interval, because over many small classes it is biased."
+    if no_interval - {"calibration_error", "macro_f1"}:
         fewest = FEWEST_UNITS if evaluation.model else FEWEST_DEPENDENT_UNITS
         yield (
             f"Some measures have no interval, because they rest on fewer than {fewest} patients or "
