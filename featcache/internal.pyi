@@ -1,6 +1,3 @@
-from .typed import numbers_in as numbers_in
-from .typed import pairs_in as pairs_in
-
 from . import limits as limits
 from . import records as records
 from .atomic import atomic_file as atomic_file
@@ -60,3 +57,5 @@ from .textfiles import csv_text as csv_text
 from .textfiles import guarded as guarded
 from .textfiles import read_text as read_text
 from .textfiles import unguarded as unguarded
+from .typed import numbers_in as numbers_in
+from .typed import pairs_in as pairs_in

@@ -1,8 +1,5 @@
 """The CSV that keeps a user's labels. Whatever else they have written in it stays."""
 
-import csv
-import io
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +10,6 @@ import numpy as np
 import featcache
 from featcache import FeatcacheError, internal
 
-SEPARATORS = ",;\t"
 CANNOT_TELL = "cannot tell"
 
 
@@ -32,14 +28,10 @@ class LabelFile:
 
     def __init__(self, path: Path, target: str | None = None) -> None:
         self.path, self._label_column = path, target or "label"
-        text = internal.read_text(path) if path.exists() else ""
-        text = text if text.strip() else internal.csv_text([("path", self._label_column)])
-        self._separator = max(SEPARATORS, key=text.partition("\n")[0].count)
-        try:
-            reader = csv.reader(io.StringIO(text), delimiter=self._separator, strict=True)
-            self._header, *self._rows = reader
-        except csv.Error as error:
-            raise FeatcacheError(f"{path} is not a valid CSV: {error}.") from None
+        self._file = internal.EditableCsv.read(path) if path.exists() else internal.EditableCsv()
+        if not any(cell.strip() for row in self._file.rows for cell in row):
+            self._file = internal.EditableCsv([["path", internal.guarded(self._label_column)]])
+        self._header, *self._rows = self._file.rows
         if self._column("path") is None or self._column("label") is None:
             raise FeatcacheError(
                 f"Labels are saved in {path}, so its first row must name the columns path and "
@@ -75,7 +67,8 @@ class LabelFile:
             if answer and path not in listed:
                 rows.append((self._fill([], path=path, **answer._asdict()), path))
         self._rows = [row for row, _ in rows]
-        self._write()
+        self._file.rows = [self._header, *self._rows]
+        internal.write_text(self.path, self._file.text())
         return [path for _, path in rows]
 
     def _column(self, name: str) -> int | None:
@@ -93,21 +86,8 @@ class LabelFile:
             at = self._column(name)
             is_users_own = name == "status" and self._cell(row, name) not in ("", CANNOT_TELL)
             if at is not None and (text or not is_users_own):
-                row[at] = _guarded(text)
+                row[at] = internal.guarded(text)
         return row
-
-    def _write(self) -> None:
-        text = io.StringIO()
-        writer = csv.writer(text, delimiter=self._separator, lineterminator=os.linesep)
-        writer.writerows([self._header, *self._rows])
-        # Excel reads a file as UTF-8 only while it keeps the mark that Excel gave it.
-        has_mark = self.path.exists() and self.path.read_bytes().startswith(b"\xef\xbb\xbf")
-        internal.write_text(self.path, ("\ufeff" if has_mark else "") + text.getvalue())
-
-
-def _guarded(text: str) -> str:
-    """As every table of ours has it, so that no name can run as a formula."""
-    return next(csv.reader([internal.csv_text([[text, ""]])]))[0]
 
 
 def set_aside_in(
