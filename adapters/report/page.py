@@ -34,10 +34,9 @@ from featcache.internal import atomic_file, write_text
 
 ROUTES_SHOWN = 12
 DOTS_PER_INCH, PIXELS_PER_INCH = 144, 100  # in a PNG, and on the page
-KEPT_MAPS_CAPTION = (
-    "t-SNE of a sample of test images. To draw it takes the cache, so it is kept from an earlier "
-    "report, and shows the layers that were chosen most often then."
-)
+KEPT_MAPS = "It is kept from an earlier report, since drawing it takes the cache."
+# For a PNG from 0.2.0 or before, which does not hold its caption.
+MAPS_CAPTION = "t-SNE of a sample of test images; with many classes, the hardest."
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,9 @@ def _kept_maps(earlier: Sequence[Path], prefix: Path) -> list[Picture]:
                 with atomic_file(Path(f"{prefix}-{MAPS_NAME}.{kind}")) as copy:
                     copy.write(file.read_bytes())
         with suppress(UnidentifiedImageError):  # a damaged figure should not cost the whole page
-            return [_picture(MAPS_TITLE, KEPT_MAPS_CAPTION, files["png"].read_bytes())]
+            png = files["png"].read_bytes()
+            caption = Image.open(io.BytesIO(png)).info.get("Description", MAPS_CAPTION)
+            return [_picture(MAPS_TITLE, f"{caption} {KEPT_MAPS}", png)]
     return []
 
 
@@ -144,10 +145,11 @@ def rendered(template: str, **values: object) -> str:
 
 
 def saved(captioned: Captioned, prefix: Path, names: Iterable[str]) -> Picture:
-    """Save a figure as PNG and PDF, and return it as the page holds it."""
+    """Save a figure as PDF and as a PNG that holds its caption, and return it as the page holds it."""
     name, title, caption, figure = captioned
     with styled(names):
-        figure.savefig(png := io.BytesIO(), format="png", dpi=DOTS_PER_INCH)
+        png = io.BytesIO()
+        figure.savefig(png, format="png", dpi=DOTS_PER_INCH, metadata={"Description": caption})
         figure.set_layout_engine("none")  # laid out once is enough
         with atomic_file(Path(f"{prefix}-{name}.pdf")) as file:
             figure.savefig(file, format="pdf")

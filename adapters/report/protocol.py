@@ -99,7 +99,8 @@ def _labels_given(results: Results) -> Iterator[str]:
     if views := {run.views for run in runs if run.views}:
         yield f"Methods that use crops had {span(views)} of each labelled image."
     if noise := sorted({run.label_noise for run in runs} - {0}):
-        yield f"To test label noise, {joined(map(percent, noise))} of those labels were made wrong."
+        shares = joined(map(percent, noise))
+        yield f"To test label noise, {shares} of those labels, rounded, were made wrong."
     yield VALIDATION[runs[0].validation]
     if results.is_base_to_new:
         as_zero_shot = [run.method for run in runs if "new_classes=zero-shot" in run.notes]

@@ -94,8 +94,7 @@ def confusion_matrices(methods: Mapping[str, MethodEvidence], labels: Sequence[s
 
     # In inches. A row's name stands only beside the first matrix of each row of them.
     per_row = min(matrices_in_a_row(len(labels)), math.ceil(math.sqrt(len(methods))))
-    for_names = 0.065 * max(len(line) for name in down for line in name.split("\n"))
-    width = max(1.7, 0.19 * len(shown)) + for_names / per_row
+    width = max(1.7, 0.19 * len(shown)) + _inches_for(down) / per_row
     height = max(1.3, (0.06 + 0.13 * most_lines(down)) * len(shown)) + (1.1 if slant else 0.7)
     figure, cells = panels(len(methods), width, height, per_row)
     titles = wrapped(list(shares), 20)
@@ -107,6 +106,11 @@ def confusion_matrices(methods: Mapping[str, MethodEvidence], labels: Sequence[s
             axes.set_yticks(range(len(shown)), down, size=8)
             axes.set_ylabel("true")
     return figure
+
+
+def _inches_for(names: Sequence[str]) -> float:
+    """About how wide the names are, beside an axis."""
+    return 0.065 * max(len(line) for name in names for line in name.split("\n"))
 
 
 def _draw_matrix(axes: Axes, percents: np.ndarray) -> None:
@@ -127,7 +131,7 @@ def recall_by_class(
     shown = np.argsort(np.mean(list(found.values()), 0), kind="stable")[:MOST_CLASSES_IN_RECALL]
     names = wrapped([labels[at] for at in shown])
     per_class = 0.08 + 0.15 * most_lines(names)
-    figure, (axes,) = panels(1, 4.6, max(0.5 + per_class * len(shown), 1.4))
+    figure, (axes,) = panels(1, 3.7 + _inches_for(names), max(0.5 + per_class * len(shown), 1.4))
     for at, (name, recall) in enumerate(found.items()):
         heights = np.arange(len(shown)) + 0.4 * ((at + 0.5) / len(found) - 0.5)
         axes.plot(recall[shown], heights, linestyle="", label=name, **line_style(name, order))

@@ -200,7 +200,8 @@ def test_figures_keep_their_names_and_the_maps_outlive_the_cache(
     page = study(clusters(tmp_path / "more.h5"), method="layer-ridge", report=True).report
     added = {name.rsplit("-", 1)[0] for name in names("out") - before}
     assert before < names("out") and added == {"featcache-2-mean-of-all-sets", "featcache-3-more"}
-    assert maps.read_bytes() == drawn and "t-SNE" in page.read_text()
+    assert maps.read_bytes() == drawn
+    assert "tcla chose most often. At 2 shots, over 2 seeds. It is kept from" in page.read_text()
 
     if not is_format_2:
         elsewhere = adapters.load_study(tmp_path / "out", tmp_path / "copy").report
