@@ -30,7 +30,7 @@ class Dataset:
     """Its classes are the `classes` given; else those that some image has; else all the cache's.
 
     `every_class` also keeps those that were named but have never had an image.
-    `corrections`, `columns`, `target` and `where` make its table, as in `table_for`.
+    `corrections`, `columns`, `target`, `where` and `other_columns` make its table, as in `table_for`.
     `encoder_copy` says where the encoder is, for the methods that need it, and `root` where
     the images are.
     """
@@ -48,12 +48,13 @@ class Dataset:
         root: Path | None = None,
         target: str | None = None,
         where: "internal.Where" = None,
+        other_columns: Sequence[str] = (),
     ) -> None:
         self.cache, self.device, self._encoder_copy = cache, device, encoder_copy
         self._root = root
         self.info = cache.header.dataset
         self.target, self.columns = target, columns
-        images = internal.table_for(cache, corrections, columns, target, where)
+        images = internal.table_for(cache, corrections, columns, target, where, other_columns)
         self.texts = internal.texts_for(cache, images, target)
         self.labels = self._labels_of(images, every_class) if classes is None else list(classes)
         wording = {name.label: name.wording for name in self.texts.classes}

@@ -96,19 +96,29 @@ def evaluate(
 
     with Cache(cache) as opened, internal.exact_float32():
         pictures = internal.Pictures(opened, root) if thumbnails else None
+        typed = [*limits.listed(by), *limits.listed(folds)]
+        named = [name.strip() for text in map(str, typed) for name in (text, *text.split(","))]
         design: Design
         if fitted is not None:
             loaded = _loaded(fitted, method, device)
             if target is None and columns.label is None:
                 target = loaded.description.target
-            images = internal.table_for(opened, tables, columns, target, where)
+            images = internal.table_for(opened, tables, columns, target, where, named)
             design = ModelOnNewImages(loaded, opened, images, target, separate_patients, model)
         else:
             assert folds is not None
             choices = choose(DEFAULT_METHOD if method is None else method, settings or {})
             on, at = featcache.pick_device(device, float64=True), Path(root) if root else None
             dataset = Dataset(
-                opened, on, tables, model, columns=columns, root=at, target=target, where=where
+                opened,
+                on,
+                tables,
+                model,
+                columns=columns,
+                root=at,
+                target=target,
+                where=where,
+                other_columns=named,
             )
             design = CrossValidation(dataset, folds, choices, shots, sensitivity or {})
         by_columns = _column_names(by, design.images, opened.path)

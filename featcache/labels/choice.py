@@ -114,10 +114,9 @@ def _require_some_use(tables: list[LabelsTable], wanted: list[str]) -> None:
         is_wanted = any(same_but_for_case(name, list(table.columns)) for name in wanted)
         if not table.stated and not is_wanted:
             raise FeatcacheError(
-                f"{path} has nothing that this command reads: none of the columns label, split and "
-                f"group{''.join(f', nor {name!r}' for name in wanted)}. Its further columns are "
-                f"{name_some(table.columns, VALUES_LISTED) or 'none'}. If one holds the labels, name "
-                "it with `columns.label`."
+                f"{path} has none of the columns label, split and group, and no option names any of "
+                f"its others ({name_some(table.columns, VALUES_LISTED) or 'it has none'}). If one "
+                "holds the labels, name it with `columns.label` or `target`."
             )
         if table.columns and "label" not in table.stated and not is_wanted:
             log.warning(f"{path}: no labels are read from the columns {name_some(table.columns)}.")

@@ -13,6 +13,7 @@ from featcache.errors import FeatcacheError, name_some
 from featcache.labels.names import finder_of, likely_slip_for, same_but_for_case, stored_as
 from featcache.limits import MAX_CLASSES, refuse_past
 from featcache.records import Columns, SourceOptions
+from featcache.sources.layouts.instructions import NONE
 from featcache.sources.layouts.tables import read_label_table
 from featcache.store.cache import Cache
 from featcache.table.spelling import natural_order
@@ -41,31 +42,48 @@ def read_labels(cache: Cache, path: Path, given: Columns, with_labels: bool) -> 
     finder, known = finder_of(cache), set(cache.images.path)
 
     def read(before: Columns, find_groups: bool = True) -> LabelsTable:
-        try:
-            found = read_label_table(
-                path,
-                given,
-                before=before,
-                find_groups=find_groups,
-                finder=finder,
-                classes=cache.classes,
-                read_labels=with_labels,
-            )
-        except FeatcacheError:
-            if find_groups and said.groups == "none":  # the answer to a question about groups
-                return read(before, find_groups=False)
-            raise
+        found = read_label_table(
+            path,
+            given,
+            before=before,
+            find_groups=find_groups,
+            finder=finder,
+            classes=cache.classes,
+            read_labels=with_labels,
+        )
         table = found.table.with_cells(path=[stored_as(typed, known) for typed in found.table.path])
         return LabelsTable(path, table, found.notes, found.to_fill_in)
 
+    names = _column_names(said)
     # These two rewrite labels, so they hold only for the table that they were given for.
-    names_alone = replace(said.columns, finding=None, several=None)
-    if with_labels and said.columns != names_alone:
-        with suppress(FeatcacheError):
-            as_extracted = read(said.columns)
-            if _gave_the_labels(as_extracted.table, cache.images):
-                return as_extracted
-    return read(names_alone)
+    if with_labels and (said.columns.finding or said.columns.several):
+        as_extracted = replace(names, finding=said.columns.finding, several=said.columns.several)
+        for find_groups in (True, False) if _said_no_groups(said) else (True,):
+            with suppress(FeatcacheError):
+                if _gave_the_labels((found := read(as_extracted, find_groups)).table, cache.images):
+                    return found
+    try:
+        return read(names)
+    except FeatcacheError:
+        if not _said_no_groups(said):
+            raise
+        return read(names, find_groups=False)
+
+
+def _column_names(said: SourceOptions) -> Columns:
+    """What was said of columns. Not of levels of folders, nor `none`: this table may bring more."""
+
+    def name(role: str) -> str | None:
+        text = getattr(said.columns, role) or ""
+        is_level = text.isdigit() and not said.labelled_by_table
+        return None if is_level or text in ("", NONE) else text
+
+    return Columns(name("path"), name("label"), name("split"), name("group"))
+
+
+def _said_no_groups(said: SourceOptions) -> bool:
+    """That answers a question about a table's groups. A column that plainly has them still counts."""
+    return NONE in (said.groups, said.columns.group)
 
 
 def laid_over(images: Table, labels: LabelsTable, cache: Cache) -> Table:

@@ -15,7 +15,7 @@ from featcache import Cache, Columns, FeatcacheError
 from featcache.extraction import encoding
 from featcache.internal import csv_text, table_for
 from tests.support.caches import read_csv
-from tests.support.pictures import COLOURS, save
+from tests.support.pictures import COLOURS, colour_folders, save
 
 CPU = torch.device("cpu")
 ROWS = [
@@ -285,3 +285,21 @@ def test_a_tables_labels_count_under_a_target_only_when_they_are_named(clinic, t
     assert table_for(clinic, [table], target="sex").classes == ("F", "M", "X")
     found = table_for(clinic, [table], Columns(finding="green"), target="label")
     assert found.label_names[found.path == "0.png"] == "green"
+
+
+@pytest.mark.parametrize("said", [Columns(label="none"), Columns(label="1")])
+def test_what_was_said_of_folders_does_not_hide_a_tables_cells(said, vit, tmp_path):
+    folder = colour_folders(tmp_path / "images", {"": 1})
+    featcache.extract(folder, tmp_path / "c.h5", model=vit, columns=said, groups="none")
+    with Cache(tmp_path / "c.h5") as cache:
+        row = {"path": cache.images.path[0], "dx": "other", "patient_id": "p1"}
+        images = table_for(cache, [written(tmp_path / "t.csv", [row])])
+        assert (images.label_names[0], images.group[0]) == ("other", "p1")
+        (tmp_path / "bare.txt").write_text("".join(f"{path} other\n" for path in cache.images.path))
+        assert set(table_for(cache, [tmp_path / "bare.txt"]).label_names) == {"other"}
+
+
+def test_a_table_may_bring_just_the_column_that_evaluate_splits_by(clinic, tmp_path):
+    rows = [{"path": row["path"], "ward": "ab"[at // 12]} for at, row in enumerate(ROWS)]
+    table = written(tmp_path / "t.csv", rows)
+    assert adapters.evaluate(clinic, folds=2, by="sex,ward", labels=table).subgroups
