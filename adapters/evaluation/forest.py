@@ -12,15 +12,15 @@ from adapters.report.style import COLOURS, panels
 if TYPE_CHECKING:
     from adapters.evaluation.result import Evaluation
 
-MOST_ROWS = 36
+MOST_ROWS = 20
 LONGEST_LINE = 34
 INCHES_PER_LINE = 0.17
 
 
 def drawn_subgroups(subgroups: list[Subgroup]) -> list[Subgroup]:
-    """In their order. Of very many, the largest."""
-    largest = sorted(range(len(subgroups)), key=lambda at: -subgroups[at].patients)[:MOST_ROWS]
-    return [subgroups[at] for at in sorted(largest)]
+    """In their order. Of very many, those that are ranked and then the largest."""
+    by_worth = sorted((each.too_few, -each.patients, at) for at, each in enumerate(subgroups))
+    return [subgroups[at] for at in sorted(at for *_, at in by_worth[:MOST_ROWS])]
 
 
 def forest_plot(evaluation: "Evaluation") -> Figure:

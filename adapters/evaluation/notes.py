@@ -26,6 +26,8 @@ def _on_the_cases(evaluation: Evaluation) -> Iterator[str]:
             f"The model saw {selection.in_pool:,} of the scored images without their labels, in its "
             "pool. It may do a little better on those than on new ones."
         )
+    if evaluation.per == "group" and (tied := evaluation.cases.patients()) < len(evaluation.rows):
+        yield f"Some patients share a picture, so the intervals count them as {tied:,}."
     if not evaluation.has_groups:
         yield "There are no groups, so the intervals take each image for another patient."
     if (unfamiliar := evaluation.by_image.unfamiliar) is not None and unfamiliar.any():

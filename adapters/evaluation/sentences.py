@@ -108,7 +108,8 @@ def _on_the_threshold(evaluation: "Evaluation") -> Iterator[str]:
     verdict = "met" if found >= asked * count - 1e-9 else "not met"
     if sensitivity.low < asked < sensitivity.high:
         verdict += ", though the interval lies on both sides of it"
-    patients = f" ({cases.patients(own):,} patients)" if cases.patients(own) < count else ""
+    are_images = evaluation.per == "image" and cases.patients(own) < count
+    patients = f" ({cases.patients(own):,} patients)" if are_images else ""
     yield (
         f"Sensitivity for {name}: asked {100 * asked:g}%, found {found:,} of {count:,}{patients}: "
         f"{verdict}. {cut}."
