@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from adapters.episodes.features import Features
+from adapters.episodes.folds import deal_folds
 from adapters.episodes.task import balanced_weights, class_sums, rank_in_class
 from featcache import FeatcacheError
 
@@ -90,7 +91,7 @@ class Familiarity:
         images = support.take(sample, views=0)
         labels, groups = labels[sample], groups.to(support.device)[sample]
         units = _units(groups)
-        folds = _folds(labels, units)
+        folds = units.new_tensor(deal_folds(labels.cpu().numpy(), units.cpu().numpy(), FOLDS))
         axes_that_fit = max(MOST_STORED_NUMBERS // sum(support.taps.values()) - 2, 0)
         most_axes = min(MOST_AXES, axes_that_fit, len(images) // IMAGES_PER_AXIS)
 
@@ -154,13 +155,6 @@ def _units(groups: Tensor) -> Tensor:
     """[images]: each one's group, numbered from 0. A few cannot show how groups differ; images do."""
     distinct, numbers = groups.unique(return_inverse=True)
     return numbers if len(distinct) >= FOLDS else torch.arange(len(groups), device=groups.device)
-
-
-def _folds(labels: Tensor, units: Tensor) -> Tensor:
-    """[images]: each one's fold. Dealing the units class by class spreads each class over them."""
-    in_class_order = dict.fromkeys(units[labels.argsort(stable=True)].tolist())
-    turns = units.new_tensor(list(in_class_order)).argsort()  # [units]
-    return turns[units] % FOLDS
 
 
 def _limits(held_out: Tensor, labels: Tensor, units: Tensor) -> Tensor:
