@@ -52,6 +52,7 @@ class Builder:
         self._discarded = stamp_of(output) if options.overwrite else None
         self._loaded: Loaded | None = None
         self._infos = list(options.recorded)
+        self._is_up_to_date = False
         is_plain = not options.shard and options.hardware.precision in (None, "auto")
         if not (is_plain and options.means_the_recorded_encoders()):
             self._load()
@@ -75,8 +76,11 @@ class Builder:
             raise CannotWriteError(f"{error}{self._what_is_kept()}") from None
         finally:
             report_remarks(self.plan.remarks)
-        speed = f" at {self.timing.verdict()}" if self.timing.rows else "."
-        log.info(f"Encoded {self.timing.rows:,} images{speed}")
+        if self._is_up_to_date:
+            log.info(f"Encoded 0 images: {self.output} is up to date.")
+        else:
+            speed = f" at {self.timing.verdict()}" if self.timing.rows else "."
+            log.info(f"Encoded {self.timing.rows:,} images{speed}")
         return catalogue
 
     def _what_is_kept(self) -> str:
@@ -249,9 +253,9 @@ class Builder:
             if earlier:
                 earlier.close()  # Windows cannot replace an open file
 
-        if earlier and not self._loaded and contents.is_stored_in(earlier):
-            log.info(f"{self.output} is up to date.")
-        else:
+        if earlier and not self._loaded:
+            self._is_up_to_date = contents.is_stored_in(earlier)
+        if not self._is_up_to_date:
             self._write(contents, blocks(), stamp)
         self.folder.remove(
             [part for held in inventories for part in held.spent_parts(keys["views"])]
