@@ -67,8 +67,9 @@ def test_predict_encodes_there_in_the_precision_asked_for(device, cache, images,
     model = adapters.fit(cache, device=device)
     expected = model.predict(cache)
     found = model.predict(images, device=device, precision="float32")
-    assert "in float32." in messages.text and found.paths == expected.paths
-    assert np.allclose(found.probabilities, expected.probabilities, atol=2e-3)
+    assert "in float32." in messages.text and sorted(found.paths) == sorted(expected.paths)
+    rows = [expected.paths.index(path) for path in found.paths]
+    assert np.allclose(found.probabilities, expected.probabilities[rows], atol=2e-3)
     rough = model.predict(images, device="cpu", precision="bfloat16")
     assert 0 < np.abs(rough.probabilities - found.probabilities).max() < 0.2
 

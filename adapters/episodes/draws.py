@@ -136,10 +136,11 @@ class Sampler:
 
     def _require(self, by_class: list[np.ndarray], count: int, purpose: str, kind: str) -> None:
         sizes = dict(zip(self.labels, map(len, by_class), strict=True))
-        if short := [label for label, size in sizes.items() if size < count]:
+        if (fewest := min(sizes.values())) < count:
+            short = [label for label, size in sizes.items() if size == fewest]
             raise FeatcacheError(
                 f"{self.where}: {purpose} takes {count} {kind} images per class, and "
-                f"{name_some(short)} can give only {min(sizes.values())}, with copies, leaks and "
+                f"{name_some(short)} can give only {fewest}, with copies, leaks and "
                 "held-out groups set aside."
             )
 

@@ -1,5 +1,6 @@
 """The design of an evaluation: which images are scored, and by what. A fitted model's is here."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from adapters.fitted.model import Model
 from adapters.fitted.model_file import hash_numbers
 from featcache import Cache, FeatcacheError
 from featcache.internal import NEARLY_ALL, Table, limits, name_some, records
+
+log = logging.getLogger(__name__)
 
 MOST_IMAGES_TIMES_CLASSES = 200_000_000
 
@@ -71,12 +74,13 @@ class ModelOnNewImages(Design):
         target: str | None,
         separate_patients: bool,
         encoder_copy: str | None,
+        any_split: bool,
     ) -> None:
         self.model, self.images, self.target = model, images, target
         self._cache, self._encoder_copies = cache, limits.listed(encoder_copy)
         self.classes, self.encoders = model.classes, model.description.encoders
         self.promised = model.rule.threshold.label if model.rule.threshold else None
-        self.selection = _select(model, cache, images, separate_patients)
+        self.selection = _select(model, cache, images, separate_patients, any_split)
         require_scorable(self.selection.rows, self.classes, cache.path)
 
     def score(self) -> list[Scored]:
@@ -103,8 +107,13 @@ def require_scorable(rows: np.ndarray, classes: Sequence[str], where: object) ->
     limits.refuse_past(MOST_IMAGES_TIMES_CLASSES, size, "images x classes", where)
 
 
-def _select(model: Model, cache: Cache, images: Table, separate_patients: bool) -> Selection:
-    """The test split of the model's own cache, or every labelled image of another."""
+def _select(
+    model: Model, cache: Cache, images: Table, separate_patients: bool, any_split: bool
+) -> Selection:
+    """The test split of the model's own cache, or every labelled image of another.
+
+    any_split: the user has picked the splits.
+    """
     trace, split = model.trace, images.test_split
     if trace is None and not split:
         raise FeatcacheError(
@@ -112,15 +121,20 @@ def _select(model: Model, cache: Cache, images: Table, separate_patients: bool) 
             "test split. Fit it again."
         )
     wanted, which = images.labelled, "all labelled images"
-    if split and _is_own_cache(model, images):
+    is_own = _is_own_cache(model, images)
+    if split and is_own and not (any_split and trace):
         wanted, which = wanted & images.in_split(split), f"the {split} split"
     if not wanted.any():
+        if images.labelled.any():
+            raise FeatcacheError(f"`where` picks no labelled image in {which} of {cache.path}.")
         raise FeatcacheError(f"{cache.path} has no labelled image to score. Give `labels`.")
 
     shared = trace.overlapping(cache, images, separate_patients) if trace else np.zeros_like(wanted)
     rows, left_out = usable_rows(
         images, wanted, {"share a picture or a patient with the model's training": shared}
     )
+    if trace and not is_own and (wanted & shared).any():
+        _mention_namesakes(wanted & shared & ~trace.overlapping(cache, images, True), cache)
     if not len(rows):
         reasons = " and ".join(f"{count:,} {why}" for why, count in left_out.items())
         raise FeatcacheError(
@@ -132,6 +146,15 @@ def _select(model: Model, cache: Cache, images: Table, separate_patients: bool) 
     if model.adapter.needs.pool and model.seen_unlabelled is not None:
         in_pool = int(np.isin(hash_numbers(images.sha256[rows]), model.seen_unlabelled).sum())
     return Selection(rows, which, left_out, in_pool)
+
+
+def _mention_namesakes(by_id_alone: np.ndarray, cache: Cache) -> None:
+    """Two hospitals may each number their patients from 1."""
+    if by_id_alone.any():
+        log.warning(
+            f"{by_id_alone.sum():,} images of {cache.path} share only a patient's id with the model's "
+            "training. If those are other people, pass `separate_patients`."
+        )
 
 
 def usable_rows(

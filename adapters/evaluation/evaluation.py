@@ -101,10 +101,12 @@ def evaluate(
         design: Design
         if fitted is not None:
             loaded = _loaded(fitted, method, device)
-            if target is None and columns.label is None:
-                target = loaded.description.target
+            target, columns = _as_fitted(loaded, target, columns)
             images = internal.table_for(opened, tables, columns, target, where, named)
-            design = ModelOnNewImages(loaded, opened, images, target, separate_patients, model)
+            any_split = any(text.casefold().startswith("split=") for text in _conditions(where))
+            design = ModelOnNewImages(
+                loaded, opened, images, target, separate_patients, model, any_split
+            )
         else:
             assert folds is not None
             choices = choose(DEFAULT_METHOD if method is None else method, settings or {})
@@ -127,7 +129,13 @@ def evaluate(
         checked = descriptive_columns(design.images, opened, columns, target)
         each = evaluation.by_image
         evaluation.shortcuts = find_shortcuts(
-            design.images, checked, each.rows, each.scores, each.labels
+            design.images,
+            checked,
+            each.rows,
+            each.scores,
+            each.labels,
+            evaluation.classes,
+            evaluation.positive,
         )
         evaluation.notes = notes_on(evaluation)
 
@@ -166,11 +174,11 @@ def _measured(
         dataset=cache.header.dataset.name,
         encoders=[encoder.name for encoder in design.encoders],
         target=design.target,
-        where=_in_words(where),
+        where=" and ".join(_conditions(where)),
         fold_column=design.fold_column,
         shots=design.shots,
         per=per,
-        has_groups=any(design.images.patient[design.selection.rows]),
+        without_group=int((design.images.patient[design.selection.rows] == "").sum()),
         positive=positive,
         prevalence=prevalence,
         selection=design.selection,
@@ -214,6 +222,18 @@ def _loaded(
     return load(fitted, method=own_class, device=device)
 
 
+def _as_fitted(
+    model: Model, target: str | None, columns: featcache.Columns
+) -> tuple[str | None, featcache.Columns]:
+    """The model's own target, read as it was for the fit, unless the user says otherwise."""
+    fitted = model.description
+    if columns.label or not fitted.target:
+        return target, columns
+    if not (columns.finding or columns.several):
+        columns = replace(columns, finding=fitted.finding, several=fitted.several)
+    return target or fitted.target, columns
+
+
 def _column_names(by: str | Sequence[str] | None, images: Table, where: Path) -> list[str]:
     """From names, or texts with commas between them. A column's own name may hold a comma too."""
     names = []
@@ -223,10 +243,11 @@ def _column_names(by: str | Sequence[str] | None, images: Table, where: Path) ->
     return list(dict.fromkeys(names))
 
 
-def _in_words(where: "internal.Where") -> str:
+def _conditions(where: "internal.Where") -> list[str]:
+    """As they are typed."""
     if isinstance(where, Mapping):
         where = [f"{name}={','.join(map(str, limits.listed(own)))}" for name, own in where.items()]
-    return " and ".join(limits.listed(where))
+    return limits.listed(where)
 
 
 def _rival(evaluation: Evaluation, scored: Scored) -> Compared:

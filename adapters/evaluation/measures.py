@@ -107,6 +107,8 @@ def _estimates(cases: Cases) -> Iterator[tuple[Key, Estimate]]:
         units_in_class = np.unique(cases.units[cases.labels == label])
         for name, estimate in _OneClass(cases, label).estimates():
             yield (name, label), estimate
+            if name == "auroc":
+                last_auroc = estimate
             if name in means and len(units_in_class):
                 means[name].add(estimate, units_in_class)
         yield ("calibration_error", label), without_interval(cases.calibration_error(label))
@@ -118,7 +120,9 @@ def _estimates(cases: Cases) -> Iterator[tuple[Key, Estimate]]:
     if cases.classes > MOST_CLASSES_PER_UNIT * macro_f1.units:
         macro_f1 = without_interval(macro_f1.value)
     yield ("macro_f1", OVERALL), macro_f1
-    yield ("auroc", OVERALL), means["auroc"].estimate(classes_hurt=2)
+    # Two classes have one AUROC.
+    auroc = last_auroc if cases.classes == 2 else means["auroc"].estimate(classes_hurt=2)
+    yield ("auroc", OVERALL), auroc
     yield ("calibration_error", OVERALL), without_interval(_overall_calibration_error(cases))
 
 

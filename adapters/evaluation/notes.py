@@ -30,6 +30,12 @@ def _on_the_cases(evaluation: Evaluation) -> Iterator[str]:
         yield f"Some patients share a picture, so the intervals count them as {tied:,}."
     if not evaluation.has_groups:
         yield "There are no groups, so the intervals take each image for another patient."
+    elif evaluation.without_group:
+        yield (
+            f"{evaluation.without_group:,} of the scored images have no group, and each is taken for "
+            "another patient. If they are not, training has seen their patients, and the figures are "
+            "too high."
+        )
     if (unfamiliar := evaluation.by_image.unfamiliar) is not None and unfamiliar.any():
         yield f"Scored images that are unlike the training images: {unfamiliar.sum():,}."
 
@@ -96,5 +102,5 @@ def _on_prevalence(evaluation: Evaluation) -> Iterator[str]:
         yield (
             f"The calibration error of {name!r} is {errors[name]:.1%}, mostly because of its "
             f"prevalence: it is {share:.1%} of these cases, and the probabilities are for {assumed}. "
-            f"With `prevalence={name}={share:g}` the error is {remaining:.1%}."
+            f"At their own prevalence (`prevalence={name}={share:g}`), the error is {remaining:.1%}."
         )

@@ -1,5 +1,6 @@
 """Writes an evaluation's folder: its tables, its figures, and one page that holds them all."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from featcache import internal
 
 PAGE = "evaluation.html"
 MOST_CLASSES_IN_A_MATRIX = 30
+OPTION_IN_BRACKETS = re.compile(r" \(`[^`]+`\)")  # advice for the terminal
 CAPTIONS = {
     "roc": ("ROC curve", "Each class against the rest. A dot marks the model's own decisions."),
     "precision-recall": (
@@ -87,5 +89,6 @@ def _page(
         all_mistakes=int((cases.predicted != cases.labels).sum()),
         thumbnails=pictures is not None,
         files=files,
+        notes=[OPTION_IN_BRACKETS.sub("", note) for note in evaluation.notes],
         say=sentences,
     )

@@ -42,6 +42,7 @@ class Evaluation:
         target, where: The column of true labels and the choice of rows, if any, in words.
         fold_column: The column whose values were left out in turn, if any.
         shots: The labels per class that each fold was fitted on; None for all of them.
+        without_group: How many of the scored images have no patient or other group.
         prevalence: How common the classes were said to be. Empty if equally.
         by_image, scored: The answers for each image, and for each case. Per image, they are one.
         metrics: By measure and class; the class is "" for an overall measure.
@@ -59,7 +60,7 @@ class Evaluation:
     fold_column: str
     shots: int | None
     per: Per
-    has_groups: bool
+    without_group: int
     positive: str | None
     prevalence: Mapping[str, float]
     selection: Selection
@@ -76,6 +77,10 @@ class Evaluation:
     @property
     def classes(self) -> list[str]:
         return self.scored.classes
+
+    @property
+    def has_groups(self) -> bool:
+        return self.without_group < len(self.selection.rows)
 
     @property
     def each_method(self) -> list[Compared]:
@@ -95,11 +100,12 @@ class Evaluation:
     def size(self) -> str:
         """How many cases there are, in words."""
         count = len(self.cases.labels)
+        if not self.has_groups:
+            return f"{count:,} images"
+        at_most = "at most " if self.without_group else ""
         if self.per == "group":
-            return f"{count:,} patients"
-        return f"{count:,} images" + (
-            f" of {self.cases.patients():,} patients" if self.has_groups else ""
-        )
+            return f"{at_most}{count:,} patients"
+        return f"{count:,} images of {at_most}{self.cases.patients():,} patients"
 
     @property
     def title(self) -> str:

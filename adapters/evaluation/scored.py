@@ -51,6 +51,10 @@ class Scored:
 
     def cases(self, prevalence: Mapping[str, float]) -> Cases:
         """The cases with their decisions, at that prevalence."""
+        if prevalence and not self.calibrated:
+            raise FeatcacheError(
+                f"{self.method} is uncalibrated here, so `prevalence` would mislead."
+            )
         units = np.unique(self.units, return_inverse=True)[1]
         if not self.fold_names:
             return Cases(*self.rules[0].decide(self.scores, prevalence), self.labels, units)
@@ -80,10 +84,14 @@ class Scored:
             labels[patient[self.labels == label]] = label
             disagrees &= labels[patient] != label
         if disagrees.any():
+            advice = "If a patient is of one class once any image is, name it with `positive`."
+            if positive is not None:
+                advice = (
+                    f"None is {positive!r}; `columns.finding={positive}` joins the other classes."
+                )
             raise FeatcacheError(
                 f"The images of {name_some(names[np.unique(patient[disagrees])])} have different "
-                "labels, so `per=group` has no one answer for them. If a patient is of one class once "
-                "any image is, name it with `positive`."
+                f"labels, so `per=group` has no one answer for them. {advice}"
             )
         if (parted := self.fold != self.fold[first][patient]).any():
             raise FeatcacheError(

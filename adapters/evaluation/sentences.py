@@ -114,6 +114,12 @@ def _on_the_threshold(evaluation: "Evaluation") -> Iterator[str]:
         f"Sensitivity for {name}: asked {100 * asked:g}%, found {found:,} of {count:,}{patients}: "
         f"{verdict}. {cut}."
     )
+    if short := [
+        f"{each.column} {each.level}, at {shown(each.metrics['sensitivity', name], '%')}"
+        for each in evaluation.subgroups
+        if each.metrics["sensitivity", name].high < asked
+    ]:
+        yield f"It is clearly below that for {'; '.join(short)}."
 
 
 def _on_rivals(evaluation: "Evaluation") -> Iterator[str]:
@@ -155,18 +161,18 @@ def _range_of(evaluation: "Evaluation", column: str) -> list[str]:
     elif at:
         said.append(f"By {column}, the {label_of(key)} is known only for {at[0]}.")
     if small := [each.level for each in levels if each.too_few]:
-        said.append(f"Too few cases to rank {column} {name_some(small, 3)}.")
+        of_what = " of some class" if evaluation.leading_measures[-1][0] == "auroc" else ""
+        said.append(f"Too few cases{of_what} to rank {column} {name_some(small, 3)}.")
     return said
 
 
 def methods_paragraph(evaluation: "Evaluation") -> str:
     scored, model = evaluation.scored, evaluation.model
     said = [f"Images were encoded by {' and '.join(evaluation.encoders)}, with frozen weights."]
-    apart = (
-        "A patient's images, and copies of a picture,"
-        if evaluation.has_groups
-        else "Copies of a picture"
-    )
+    apart = "Copies of a picture"
+    if evaluation.has_groups:
+        known = ", where the patient was known" if evaluation.without_group else ""
+        apart = f"A patient's images{known}, and copies of a picture,"
     if model:
         said.append(f"The classifier was {scored.method}, fitted on {model.labels_used:,} labels.")
         if model.trace is not None:

@@ -81,7 +81,11 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         if needs.text and not context["prompts"].sets:
             raise ValueError(f"{choice.label} needs text. Pass a cache that has some as `like`.")
         if not needs.all_encoders:
-            self.layers_ = {name: at for name, at in self.layers_.items() if not name[0].isdigit()}
+            self.layers_ = {
+                name: at
+                for name, at in self.layers_.items()
+                if not internal.Layer.named(name).encoder
+            }
         self.adapter_ = choice.create(defaults)
         if need := self.adapter_.lacks(int(np.bincount(labels).min()), 0):
             raise ValueError(f"{choice.label} needs {need}.")

@@ -154,13 +154,16 @@ class Rule:
         return adjusted, chosen
 
     def _at(self, prevalence: Mapping[str, float], scores: np.ndarray) -> np.ndarray:
-        """Bayes' rule, from equally common classes. One that is never predicted takes no share."""
+        """Bayes' rule, from equally common classes. One never predicted has a share only if named."""
         if not self.calibrated:
             raise FeatcacheError("The model is uncalibrated, so `prevalence` would mislead.")
-        is_predicted = ~np.isin(self.classes, self.never_predicted)
-        shares = class_shares(prevalence, list(compress(self.classes, is_predicted)))
+        unnamed = [
+            name for name in self.never_predicted if not same_but_for_case(name, list(prevalence))
+        ]
+        has_share = ~np.isin(self.classes, unnamed)
+        shares = class_shares(prevalence, list(compress(self.classes, has_share)))
         weighted = scores.astype(np.float64)
-        weighted[:, is_predicted] += np.log(shares)
+        weighted[:, has_share] += np.log(shares)
         # About the likeliest class, so that probabilities near 1 keep their digits.
         weighted -= weighted.max(1, keepdims=True)
         return weighted - np.logaddexp.reduce(weighted, axis=1, keepdims=True)

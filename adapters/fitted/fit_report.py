@@ -81,8 +81,10 @@ def _shortcuts(dataset: Dataset, episode: Episode, held_out: HeldOut | None) -> 
     names = descriptive_columns(dataset.images, dataset.cache, dataset.columns, dataset.target)
     if held_out and len(np.unique(held_out.labels)) > 1:
         rows, labels, _, scores = held_out
-        return find_shortcuts(dataset.images, names, rows, scores, labels)
-    return find_shortcuts(dataset.images, names, episode.support, None, episode.labels)
+        return find_shortcuts(dataset.images, names, rows, scores, labels, dataset.labels)
+    return find_shortcuts(
+        dataset.images, names, episode.support, None, episode.labels, dataset.labels
+    )
 
 
 def _test_score(model: "Model", dataset: Dataset) -> Score | None:

@@ -118,7 +118,8 @@ def fit(
         if output:
             fitted.save(output)
         if suspects:
-            table = internal.csv_text([Suspect._fields, *fitted.report.suspects])
+            header = [target if name == "label" and target else name for name in Suspect._fields]
+            table = internal.csv_text([header, *fitted.report.suspects])
             internal.write_text(Path(suspects), table)
     return fitted
 
@@ -281,6 +282,8 @@ def _description(
         dataset=dataset.info.name if internal.is_public(dataset.info.name) else "",
         classes=dataset.classes,
         target=dataset.target,
+        finding=dataset.columns.finding if dataset.target else None,
+        several=dataset.columns.several if dataset.target else None,
         encoder=encoders[0],
         more_encoders=encoders[1:] if needs.all_encoders else [],
         views=header.views,

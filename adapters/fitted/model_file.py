@@ -39,12 +39,15 @@ class TensorEntry(records.Record):
 class Description(records.Record):
     """What a model was fitted on, and what new images must go through.
 
-    `target` is the column that it predicts, unless that was the cache's own labels.
+    `target` is the column that it predicts, unless that was the cache's own labels. `finding` and
+    `several` say how its cells became classes, as in `Columns`.
     """
 
     dataset: str
     classes: list[records.ClassName]
     target: str | None = None
+    finding: str | None = None
+    several: Literal["drop", "keep"] | None = None
     encoder: records.EncoderInfo
     more_encoders: list[records.EncoderInfo] = []
     views: records.ViewInfo

@@ -1,7 +1,7 @@
 """Finds the columns, such as the hospital, that give the target away (docs/cross-validation.md)."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -21,13 +21,14 @@ SAME_AS_THE_LABELS = 0.9
 
 
 class Shortcut(records.Record):
-    """What one column says of the target. The scores are AUROCs, as means over the classes.
+    """What one column says of the target. The scores are AUROCs: a positive class's, or else means.
 
     Attributes:
         alone: Of the column itself, with no image, on held-out folds.
         overall: Of the model.
         within: Of the model, when cases are compared only inside one level of the column.
-        flagged: Whether `alone` is clearly above chance.
+        clearest, clearest_class: The highest of the classes' `alone`; and of more than two, whose.
+        flagged: Whether that is clearly above chance.
         can_be_held_out: Whether each level can be left out in turn, with every class still there.
     """
 
@@ -35,14 +36,20 @@ class Shortcut(records.Record):
     alone: float
     overall: float | None
     within: float | None
+    clearest: float
+    clearest_class: str
     flagged: bool
     can_be_held_out: bool
 
     def sentence(self) -> str:
         said = (
             f"The column {self.column!r} gives the target away: with no image it has an AUROC of "
-            f"{self.alone:.2f}"
+            f"{self.clearest:.2f}"
         )
+        if self.clearest_class:
+            said += f" for {self.clearest_class!r}"
+        if self.clearest != self.alone:
+            said += f". As a mean over the classes it has {self.alone:.2f}"
         if self.overall is None:
             return f"{said}."
         said += f", and the model has {self.overall:.2f}"
@@ -56,7 +63,9 @@ def descriptive_columns(
 ) -> list[str]:
     """The table's columns, less those that the labels were read from."""
     layout = cache.header.dataset.layout
-    named: list[object] = [target] if target else [*(layout.label if layout else ()), columns.label]
+    named: list[object] = [target]
+    if (target or "label").casefold() == "label":
+        named = [*(layout.label if layout else ()), columns.label, "label.1"]
     sources = {part.casefold() for name in named for part in (str(name), *str(name).split("+"))}
     labels = images.label_names[images.labelled]
 
@@ -77,6 +86,8 @@ def find_shortcuts(
     rows: np.ndarray,
     scores: np.ndarray | None,
     labels: np.ndarray,
+    class_names: Sequence[str],
+    positive: str | None = None,
 ) -> list[Shortcut]:
     """Check those columns on those rows, the most telling first.
 
@@ -89,6 +100,12 @@ def find_shortcuts(
     units = images.units()[rows]
     folds = deal_folds(labels, units, FOLDS)
     sample = _one_row_of_each_unit(images.sha256[rows], units, labels, classes)
+    related_to, are_many = labels, len(classes) > 2
+    if positive in class_names and (is_positive := labels == class_names.index(positive)).any():
+        classes, related_to = np.array([class_names.index(positive)]), is_positive.astype(int)
+        sample = _one_row_of_each_unit(images.sha256[rows], units, related_to, np.arange(2))
+    elif not are_many:  # either class's AUROC is the other's
+        classes = classes[:1]
     overall = None if scores is None else _mean([auroc(scores[:, c], labels == c) for c in classes])
 
     found = []
@@ -101,16 +118,18 @@ def find_shortcuts(
             else [auroc_within(scores[:, c], labels == c, levels) for c in classes]
         )
         flagged = max(alone) >= NOTABLE_AUROC and _are_related(
-            levels.of_row[sample], labels[sample], FALSE_ALARMS / len(names)
+            levels.of_row[sample], related_to[sample], FALSE_ALARMS / len(names)
         )
         levels_of_class = np.bincount(np.unique(np.stack([labels, levels.of_row]), axis=1)[0])
-        is_spread = levels_of_class[classes].min() > 1 and len(levels.names) <= MOST_LEVELS
+        is_spread = levels_of_class[sizes > 0].min() > 1 and len(levels.names) <= MOST_LEVELS
         found.append(
             Shortcut(
                 column=name,
                 alone=float(np.mean(alone)),
                 overall=overall,
                 within=_mean(within),
+                clearest=max(alone),
+                clearest_class=class_names[classes[np.argmax(alone)]] if are_many else "",
                 flagged=flagged,
                 can_be_held_out=bool(is_spread) and not levels.are_ranges,
             )

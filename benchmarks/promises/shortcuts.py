@@ -41,7 +41,9 @@ def flagged(setting: Setting, trials: int) -> dict[str, float]:
             group=map(str, units),
             columns={name: map(str, cells[units]) for name, cells in values.items()},
         ).with_hashes(generator.bytes(8).hex() for _ in units)
-        found = find_shortcuts(table, list(values), np.arange(len(units)), None, class_of[units])
+        found = find_shortcuts(
+            table, list(values), np.arange(len(units)), None, class_of[units], list("abcd")
+        )
         names = {each.column for each in found if each.flagged}
         noise.append(bool(names - {"site"}))
         site.append("site" in names)

@@ -25,6 +25,7 @@ Where = Mapping[str, object] | str | Sequence[str] | None
 """{"view": ["PA", "AP"]}, or "view=PA,AP", or several such texts. A row must meet them all."""
 
 VALUES_LISTED = 20
+UNREAD_LABELS = "label.1"  # what a table calls a column `label` that is not read as its labels
 
 
 def table_for(
@@ -47,7 +48,7 @@ def table_for(
     conditions = _conditions(where)
     wanted = [*listed(target), *(name for name, _ in conditions), *other_columns]
     tables = _read(cache, list(map(Path, labels)), columns, target, wanted)
-    _require_some_use(tables, wanted)
+    _require_some_use(tables, wanted, target)
     images = cache.images
     for table in tables:
         images = laid_over(images, table, cache)
@@ -96,6 +97,10 @@ def _read(
     with_labels = target is None or "label" in map(str.casefold, wanted)
     how = columns if target is None else replace(columns, several="keep" if with_labels else None)
     tables = [read_labels(cache, path, how, with_labels) for path in paths]
+    if target is None and not columns.label:
+        _require_no_guess_at(wanted, tables, cache)
+    elif target is not None and (own := _source_of_the_labels(cache.images, target)):
+        tables = [_with_label_column_as(own, each) for each in tables]
     has_labels = any("label" in each.table.stated for each in tables)
     for name, value in vars(columns).items():
         if value and name in ("finding", "several") and not has_labels:
@@ -108,18 +113,54 @@ def _read(
     return tables
 
 
-def _require_some_use(tables: list[LabelsTable], wanted: list[str]) -> None:
+def _require_no_guess_at(wanted: list[str], tables: list[LabelsTable], cache: Cache) -> None:
+    """A column such as `category` passes for the labels, but an option that names it casts doubt."""
+    layout = cache.header.dataset.layout
+    known = ["label", *(layout.label_columns if layout else ())]
+    for each in tables:
+        for name in each.label_columns:
+            if same_but_for_case(name, wanted) and not same_but_for_case(name, known):
+                raise FeatcacheError(
+                    f"{each.path}: cannot tell whether the column {name!r} holds the labels. If so, "
+                    f"pass `columns.label={name}`. If it only describes the images, pass "
+                    "`columns.label=none`."
+                )
+
+
+def _source_of_the_labels(images: Table, target: str) -> str | None:
+    """The target's column, if it is the one that gave the cache its labels."""
+    name, has_label = same_but_for_case(target, list(images.columns)), images.labelled
+    if not name or not has_label.any():
+        return None
+    return name if np.all((images.column(name) == images.label_names)[has_label]) else None
+
+
+def _with_label_column_as(target: str, labels: LabelsTable) -> LabelsTable:
+    """The table's column `label` corrects the target, unless it has one of the target's name."""
+    table = labels.table
+    if UNREAD_LABELS not in table.columns or same_but_for_case(target, list(table.columns)):
+        return labels
+    renamed = table.with_cells(**{target: table.columns[UNREAD_LABELS]}).without([UNREAD_LABELS])
+    return labels._replace(table=renamed)
+
+
+def _require_some_use(tables: list[LabelsTable], wanted: list[str], target: str | None) -> None:
     """A table's labels may be under a name that featcache does not know."""
-    for path, table, _, _ in tables:
-        is_wanted = any(same_but_for_case(name, list(table.columns)) for name in wanted)
-        if not table.stated and not is_wanted:
-            raise FeatcacheError(
-                f"{path} has none of the columns label, split and group, and no option names any of "
-                f"its others ({name_some(table.columns, VALUES_LISTED) or 'it has none'}). If one "
-                "holds the labels, name it with `columns.label` or `target`."
-            )
-        if table.columns and "label" not in table.stated and not is_wanted:
-            log.warning(f"{path}: no labels are read from the columns {name_some(table.columns)}.")
+    for path, table, *_ in tables:
+        if "label" in table.stated or any(
+            same_but_for_case(n, list(table.columns)) for n in wanted
+        ):
+            continue
+        names = ["label" if name == UNREAD_LABELS else name for name in table.columns]
+        unread = f"{path}: no labels are read from the columns {name_some(names, VALUES_LISTED)}."
+        advice = "If one holds them, name it with `columns.label` or `target`."
+        if target is not None:
+            advice = f"The target is {target!r}, so a column that corrects it must have that name."
+        if not table.stated:
+            said = unread if names else f"{path} has only paths."
+            raise FeatcacheError(f"{said} It has no split or group either. {advice}")
+        if names:
+            log.warning(f"{unread} {advice}")
 
 
 def _conditions(where: Where) -> list[tuple[str, object]]:

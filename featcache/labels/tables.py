@@ -34,6 +34,7 @@ class LabelsTable(NamedTuple):
     table: Table
     notes: list[str]
     to_fill_in: bool
+    label_columns: list[str]
 
 
 def read_labels(cache: Cache, path: Path, given: Columns, with_labels: bool) -> LabelsTable:
@@ -52,7 +53,8 @@ def read_labels(cache: Cache, path: Path, given: Columns, with_labels: bool) -> 
             read_labels=with_labels,
         )
         table = found.table.with_cells(path=[stored_as(typed, known) for typed in found.table.path])
-        return LabelsTable(path, table, found.notes, found.to_fill_in)
+        label_columns = found.layout.label_columns if found.layout else []
+        return LabelsTable(path, table, found.notes, found.to_fill_in, label_columns)
 
     names = _column_names(said)
     # These two rewrite labels, so they hold only for the table that they were given for.
@@ -97,10 +99,14 @@ def laid_over(images: Table, labels: LabelsTable, cache: Cache) -> Table:
     # An empty split or group never counts, since a gap must not part a patient's images.
     clearing = () if labels.to_fill_in else ("label", *top.columns)
     changed = images.overlay(top, rows, clearing)
-    if counts := [
-        f"{(changed.column(role) != images.column(role)).sum()} {role}s"
-        for role in sorted(top.stated)
-    ]:
+    differing = {
+        name: (changed.column(name) != images.column(name)).sum()
+        for name in top.column_names
+        if name in ROLES or name in images.columns
+    }
+    counts = [f"{differing.pop(role)} {role}s" for role in sorted(top.stated)]
+    counts += [f"{count} cells of {name!r}" for name, count in differing.items() if count]
+    if counts:
         log.info(f"{labels.path} changes {', '.join(counts)}.")
     return changed
 

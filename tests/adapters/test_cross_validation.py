@@ -8,6 +8,7 @@ from sklearn import metrics
 import adapters
 import featcache
 from adapters.episodes.folds import deal_folds
+from adapters.evaluation.sentences import answer
 from featcache import FeatcacheError
 from tests.support.clinic import clinic
 
@@ -169,3 +170,41 @@ def test_with_nothing_to_test_on_evaluate_points_to_folds(study, tmp_path, run):
 def test_what_cannot_be_cross_validated_is_refused(options, says, study):
     with pytest.raises(FeatcacheError, match=says):
         adapters.evaluate(study, **options)
+
+
+def test_images_with_no_patient_are_counted_and_the_promise_is_qualified(tmp_path):
+    groups = [f"p{row // 2}" if row < 10 else "" for row in range(223)]
+    found = adapters.evaluate(clinic(tmp_path / "c.h5", groups=groups), output=tmp_path, folds=5)
+    page = found.page.read_text()
+    assert "of at most 218 patients" in page and "where the patient was known" in page
+    assert "213 of the scored images have no group" in page
+
+
+def test_a_column_to_group_by_is_never_guessed_to_be_the_labels(study, tmp_path):
+    saved = with_columns(adapters.evaluate(study, folds=3).to_frame("predictions"), study)
+    saved.assign(category=saved.sex)[["path", "category"]].to_csv(tmp_path / "l.csv", index=False)
+    options = {"folds": 3, "by": "category", "labels": tmp_path / "l.csv"}
+    with pytest.raises(FeatcacheError, match=r"`columns\.label=none`"):
+        adapters.evaluate(study, **options)
+    found = adapters.evaluate(study, columns=featcache.Columns(label="none"), **options)
+    assert found.classes == ["ill", "well"] and [s.level for s in found.subgroups] == ["F", "M"]
+
+
+def test_a_class_of_one_site_may_have_a_prevalence(study, tmp_path):
+    (tmp_path / "l.csv").write_text("path,label\n0-0,rare\n3-6,rare\n6-13,rare\n")
+    options = {"folds": "site", "labels": tmp_path / "l.csv", "prevalence": {"rare": 0.1}}
+    found = adapters.evaluate(study, **options)
+    assert found.metrics["sensitivity", "rare"].value == 0
+    assert any("never predicts it" in note for note in found.notes)
+
+
+def test_a_site_that_falls_short_of_the_promise_is_named(tmp_path):
+    site = np.repeat(["a", "b", "c", "d"], [150, 150, 150, 40])
+    is_ill = np.arange(490) % 2
+    features = np.random.default_rng(0).normal(size=(490, 8)) + 3
+    features[:, 0] += 5 * is_ill * (site != "d")
+    cache = featcache.from_arrays(
+        tmp_path / "c.h5", features, labels=is_ill, columns={"site": site}
+    )
+    said = answer(adapters.evaluate(cache, folds="site", sensitivity={"1": 0.8}))
+    assert said[3].startswith("It is clearly below that for site d, at") and ";" not in said[3]

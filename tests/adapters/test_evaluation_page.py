@@ -63,3 +63,10 @@ def test_the_page_opens_with_its_answer_and_loses_nothing_in_print(folds, tmp_pa
         widths = page.evaluate("[...document.images].map(image => image.width)")
         assert len(widths) == 4 and np.min(widths) > 250
         assert "pneumonia" not in page.locator("b b, td b, th b").all_text_contents()
+
+
+def test_a_second_hospital_with_the_same_ids_is_told_of_separate_patients(tmp_path, run):
+    adapters.fit(clinic(tmp_path / "a.h5"), tmp_path / "m.h5")
+    command = "evaluate", tmp_path / "m.h5", clinic(tmp_path / "b.h5", site=1), "-o", tmp_path / "e"
+    assert "pass --separate-patients" in run(*command).err
+    assert "223 images" in run(*command, "--separate-patients").out

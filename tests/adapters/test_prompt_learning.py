@@ -68,7 +68,8 @@ def test_predict_brings_the_text_tower_and_the_views(name, cache, images, vit, t
         adapters.predict(tmp_path / "m.h5", source, model=str(vit))
         for source in (images / "test", tmp_path / "test.h5")
     ]
-    assert np.allclose(found[0].probabilities, found[1].probabilities, atol=1e-2)
+    by_path = [each.probabilities[np.argsort(each.paths)] for each in found]
+    assert np.allclose(*by_path, atol=1e-2)
 
 
 def test_tpt_says_that_it_needs_views_and_slow_methods_say_their_time(

@@ -47,7 +47,8 @@ def test_a_small_level_says_so_and_is_not_ranked(tmp_path):
     found = adapters.evaluate(clinic(tmp_path / "c.h5"), folds=5, by="ward")
     assert {each.level: each.too_few for each in found.subgroups} == {"annex": True, "main": False}
     assert re.fullmatch(
-        r"By ward, the AUROC is known only for main, at .*\. Too few cases to rank ward 'annex'\.",
+        r"By ward, the AUROC is known only for main, at .*\. "
+        r"Too few cases of some class to rank ward 'annex'\.",
         answer(found)[-1],
     )
 
@@ -104,3 +105,13 @@ def test_unrelated_columns_and_the_labels_own_are_no_shortcuts(tmp_path):
         assert {each.column: each.flagged for each in found.shortcuts} == dict.fromkeys(
             ["site", "sex", "age", "ward"], False
         )
+
+
+def test_of_many_classes_a_shortcut_names_the_one_that_it_gives_away(tmp_path):
+    labels = np.array(list("abcd"))[np.arange(200) % 4]
+    features = np.random.default_rng(0).normal(size=(200, 8)) + 3
+    columns = {"scanner": np.where(labels == "d", "x", "y")}
+    cache = featcache.from_arrays(tmp_path / "c.h5", features, labels=labels, columns=columns)
+    means, own = (adapters.evaluate(cache, folds=5, positive=p).shortcuts[0] for p in (None, "d"))
+    assert "AUROC of 1.00 for 'd'. As a mean over the classes it has 0.75" in means.sentence()
+    assert own.alone == 1 and own.within is None and own.flagged

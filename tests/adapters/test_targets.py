@@ -83,3 +83,32 @@ def test_the_labeller_labels_the_target_and_leaves_the_labels(study, tmp_path):
     assert sum(labeller.counts().values()) == (HAS_SEX & (SPLIT == "train")).sum() + 4
     assert labeller.model().description.target == "sex"
     assert [row["sex"] for row in read_csv(tmp_path / "l.csv")] == [SEX[item.row] for item in items]
+
+
+def test_a_model_remembers_its_finding(study):
+    model = adapters.fit(study, target="view", columns=featcache.Columns(finding="PA"))
+    found = adapters.evaluate(model, study)
+    assert found.confusion().sum(axis=1).to_dict() == {"no PA": 40, "PA": 20}
+
+
+def test_a_column_label_corrects_only_the_target_that_gave_the_labels(study, tmp_path):
+    with featcache.Cache(study) as cache:
+        table, features = cache.table(), cache.features("embedding")
+    columns = {"dx": table.label, "sex": SEX}
+    cache = featcache.from_arrays(
+        tmp_path / "dx.h5", features, labels=table.label, splits=SPLIT, columns=columns
+    )
+    flipped = table.assign(label=table.label.map({"ill": "well", "well": "ill"}))
+    flipped[["path", "label"]].to_csv(fixes := tmp_path / "l.csv", index=False)
+    model = adapters.fit(cache, target="dx", suspects=tmp_path / "s.csv")
+    assert (tmp_path / "s.csv").read_text().startswith("path,dx,looks_like")
+    assert adapters.evaluate(model, cache, labels=fixes).metrics["accuracy", ""].value == 0
+    with pytest.raises(featcache.FeatcacheError, match=r"columns 'label'.*must have that name"):
+        adapters.fit(cache, target="sex", labels=fixes)
+
+
+def test_another_split_is_scored_if_it_is_picked_but_never_a_training_image(study, tmp_path):
+    (tmp_path / "l.csv").write_text("path,split\n" + "".join(f"{row},val\n" for row in range(30)))
+    model = adapters.fit(study, labels=tmp_path / "l.csv")
+    found = adapters.evaluate(model, study, labels=tmp_path / "l.csv", where="split=train,val")
+    assert list(found.rows) == list(range(30))

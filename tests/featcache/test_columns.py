@@ -197,7 +197,7 @@ def test_rows_that_are_not_picked_are_never_used_but_still_leak(tmp_path):
 def test_a_labels_table_brings_all_its_columns(clinic, tmp_path):
     images = table_for(clinic, [written(tmp_path / "t.csv", ROWS, "path", "name")], target="name")
     assert len(images.classes) == 12
-    with pytest.raises(FeatcacheError, match="none of the columns label, split and group"):
+    with pytest.raises(FeatcacheError, match="no labels are read from the columns"):
         table_for(clinic, [tmp_path / "t.csv"])
 
 
