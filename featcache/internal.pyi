@@ -42,6 +42,7 @@ from .sources.datasets.manifests import is_public as is_public
 from .sources.datasets.manifests import shipped_manifest as shipped_manifest
 from .sources.formats import TABLE_SUFFIXES as TABLE_SUFFIXES
 from .sources.names import readable as readable
+from .sources.tables.labels import GAP as GAP
 from .store.cache import ClassTexts as ClassTexts
 from .store.container import Container as Container
 from .store.container import stamp_of as stamp_of

@@ -161,7 +161,11 @@ def evaluation_summary(evaluation: "Evaluation") -> str:
             for at, label in enumerate(evaluation.classes)
         ]
         titles = (label_of((name, "")) for name in names)
-        parts.append(aligned([("class", "patients", *titles), *by_class]))
+        parts.append(
+            aligned(
+                [("class", "patients" if evaluation.has_groups else "images", *titles), *by_class]
+            )
+        )
     return "\n\n".join([*parts, limits_of_intervals(evaluation)])
 
 

@@ -73,7 +73,8 @@ class CrossValidation(Design):
     def _one_for_each_value(self, column: str) -> tuple[Selection, Levels]:
         images, cells = self.images, self.images.column(column)
         # An image of no known site might be from the one that is held out.
-        rows, left_out = usable_rows(images, images.labelled, {f"have no {column}": cells == ""})
+        unknown = {f"have no {column}": Levels.of(cells, binned=False).is_empty}
+        rows, left_out = usable_rows(images, images.labelled, unknown)
         folds = Levels.of(cells[rows], binned=False)
         if not 2 <= len(folds.names) <= MOST_LEVELS:
             raise FeatcacheError(
@@ -120,9 +121,8 @@ class CrossValidation(Design):
         images = self.images
         if not self.fold_column:
             return images.overlapping(np.isin(np.arange(len(images)), tested))
-        cells = images.column(self.fold_column)
-        level = Levels.of(cells, binned=False).of_row
-        return images.overlapping(level == level[tested[0]]) | (cells == "")
+        sites = Levels.of(images.column(self.fold_column), binned=False)
+        return images.overlapping(sites.of_row == sites.of_row[tested[0]]) | sites.is_empty
 
     def _fit_and_score(
         self, choice: Choice, barred: np.ndarray, tested: np.ndarray

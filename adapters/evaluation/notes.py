@@ -30,6 +30,8 @@ def _on_the_cases(evaluation: Evaluation) -> Iterator[str]:
         yield f"Some patients share a picture, so the intervals count them as {tied:,}."
     if not evaluation.has_groups:
         yield "There are no groups, so the intervals take each image for another patient."
+        if (trace := evaluation.model and evaluation.model.trace) and trace.patient.any():
+            yield "A new image of one of the model's training patients cannot be recognised here."
     elif evaluation.without_group:
         yield (
             f"{evaluation.without_group:,} of the scored images have no group, and each is taken for "

@@ -177,7 +177,10 @@ def test_corrections_change_labels_splits_and_classes(cache, tmp_path):
         ("path,label\ntrain/red/nowhere.png,red", "holds no image 'train/red/nowhere.png'"),
         ("path,label\ntrain/red/trainred0.png,grean", "Did you mean 'green'"),
         ("path,label\ntrain/red/trainred0.png,red\ntrain/red/trainred0.png,blue", "twice"),
-        ("path,verdict\ntrain/red/trainred0.png,red", "none of the columns"),
+        (
+            "path,verdict\ntrain/red/trainred0.png,red",
+            "no labels are read from the columns 'verdict'",
+        ),
     ],
 )
 def test_a_faulty_correction_is_explained(cache, tmp_path, text, says):

@@ -119,7 +119,7 @@ def test_a_patient_of_two_sites_and_an_image_of_none_are_not_trained_on(tmp_path
         np.random.default_rng(0).normal(size=(48, 8)),
         labels=patient % 2,
         groups=patient,
-        columns={"site": np.where(patient < 8, "", np.tile(["a", "b"], 24))},
+        columns={"site": np.where(patient < 8, np.tile(["", "#N/A"], 24), np.tile(["a", "b"], 24))},
     ).path
     with pytest.raises(FeatcacheError, match="Without site 'a'"):
         adapters.evaluate(cache, folds="site")

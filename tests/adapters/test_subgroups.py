@@ -23,6 +23,9 @@ def levels_of(*cells):
 
 def test_numbers_are_binned_but_grades_are_not_and_no_cell_is_lost():
     assert levels_of("1", "2.0", "2", "f", "F", "") == ["1", "2", "2", "F", "F", "(empty)"]
+    assert levels_of("#N/A", "NA", "2,5", "2.5", "1,500", "1.5") == [
+        *("(empty)", "NA", "2,5", "2,5", "1,500", "1.5")
+    ]
     ages = levels_of(*map(str, range(21, 29)), ">89")
     assert ages == [*np.repeat(["21 to 22", "23 to 24", "25 to 26", "27 to 28"], 2), ">89"]
 
