@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from adapters.evaluation.measures import Cases
-from adapters.report.style import COLOURS, panels, side_legend, wrapped
+from adapters.report.style import COLOURS, legend_below, panels, wrapped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -80,7 +80,7 @@ def curve_figures(cases: Cases, classes: Sequence[str], shown: Sequence[int]) ->
     ):
         _draw_class(axes, cases, label, {"color": colour, "label": name, "linewidth": 1.3})
     for figure in figures.values():
-        side_legend(figure)
+        legend_below(figure)
     return figures
 
 

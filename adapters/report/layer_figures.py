@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from matplotlib.figure import Figure
 
-from adapters.report.style import COLOURS, panels, side_legend, wrapped
+from adapters.report.style import COLOURS, legend_below, panels, wrapped
 from adapters.study.evidence import MethodEvidence
 from adapters.study.sweep import Sample
 from featcache import Cache
@@ -49,7 +49,7 @@ def layer_maps(
             across, down = points[sample.labels[shown] == label].T
             axes.scatter(across, down, s=9, color=colour, label=name, linewidths=0)
         axes.set(title="final embedding" if layer == EMBEDDING else layer, xticks=[], yticks=[])
-    side_legend(figure)
+    legend_below(figure)
     return figure
 
 

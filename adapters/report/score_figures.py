@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from adapters.report.style import line_style, most_lines, panels, side_legend, wrapped
+from adapters.report.style import legend_below, line_style, most_lines, panels, wrapped
 from adapters.study.evidence import MethodEvidence
 from adapters.study.results import Results
 from adapters.study.tables import measure_name, noisy, percent
@@ -50,7 +50,7 @@ def score_against_shots(results: Results, dataset: str) -> Figure:
             title = wrapped([results.title(dataset) + noisy(noise)], 50)[0]
         axes.set(xlabel="labels per class", title=title)
     cells[0].set_ylabel(score_label(results))
-    side_legend(figure)
+    legend_below(figure)
     return figure
 
 
@@ -138,7 +138,7 @@ def recall_by_class(
     axes.set_yticks(range(len(shown)), names)
     axes.set(xlabel="recall (%)", xlim=(-2, 102), ylim=(len(shown) - 0.5, -0.5))
     axes.grid(alpha=0.3)
-    side_legend(figure)
+    legend_below(figure)
     return figure
 
 
@@ -157,5 +157,5 @@ def reliability(methods: Mapping[str, MethodEvidence], order: Sequence[str]) -> 
             **line_style(name, order),
         )
     axes.set(xlabel="confidence (%)", ylabel="accuracy (%)", xlim=(0, 102), ylim=(0, 102))
-    side_legend(figure)
+    legend_below(figure)
     return figure

@@ -126,7 +126,7 @@ def panels(
     return figure, cells[:count]
 
 
-def side_legend(figure: Figure) -> None:
+def legend_below(figure: Figure) -> None:
     """Add one legend for all panels, along the lower side. The figure grows, so no panel shrinks."""
     entries: dict[str, Any] = {}
     for axes in figure.axes:

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from adapters.report.score_figures import score_label
-from adapters.report.style import line_style, panels, side_legend, wrapped
+from adapters.report.style import legend_below, line_style, panels, wrapped
 from adapters.study.results import Cell, Results
 from adapters.study.tables import counted, noisy
 
@@ -53,5 +53,5 @@ def score_against_option(results: Results, dataset: str) -> Figure | None:
         axes.grid(axis="y", alpha=0.3)
         axes.set(xlabel=option, title=wrapped([method + noisy(noise)])[0])
     cells[0].set_ylabel(score_label(results))
-    side_legend(figure)
+    legend_below(figure)
     return figure

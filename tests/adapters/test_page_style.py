@@ -3,7 +3,7 @@
 import pytest
 
 from adapters.report.page import rendered
-from adapters.report.style import panels, side_legend, wrapped
+from adapters.report.style import legend_below, panels, wrapped
 from tests.support.browser import lost_in_print, needs_browser, opened, spills_sideways
 
 LONG = "non-small_cell_carcinoma_of_the_left_lung, stage"
@@ -37,7 +37,7 @@ def test_a_legend_takes_no_room_from_the_plot():
         figure, (axes,) = panels(1, 4, 3)
         for name in names:
             axes.plot([0, 1], label=name)
-        side_legend(figure)
+        legend_below(figure)
         figure.draw_without_rendering()
         legend = figure.legends[0].get_window_extent()
         assert legend.x0 >= 0 and legend.x1 <= figure.bbox.x1
