@@ -17,6 +17,7 @@ from .extraction.queries import QueryImages as QueryImages
 from .extraction.token_maps import TokenMaps as TokenMaps
 from .kernels import dot_products as dot_products
 from .labels.choice import Where as Where
+from .labels.choice import answer_column as answer_column
 from .labels.choice import column_named as column_named
 from .labels.choice import table_for as table_for
 from .labels.choice import texts_for as texts_for

@@ -76,10 +76,22 @@ def model_summary(info: Mapping[str, Any]) -> str:
     if threshold := info.get("threshold"):
         aim = f"a sensitivity of {threshold['sensitivity']:.0%} for {threshold['label']}"
         rows.append(("threshold", f"set for {aim}"))
+    rows += _report_rows(info["report"], info["labels_used"]) if info["report"] else []
     for encoder in (info["encoder"], *info["more_encoders"]):
         rows += _encoder_rows(encoder)
     rows.append(("file", f"{decimal(info['bytes'])}, format {info['format_version']}"))
     return aligned(rows)
+
+
+def _report_rows(report: Mapping[str, Any], labels_used: int) -> list[tuple[str, str]]:
+    rows = []
+    if labels_used and (missing := [name for name, n in report["label_counts"].items() if not n]):
+        rows.append(("no label of", ", ".join(missing[:CLASSES_SHOWN])))
+    for title, score in (("held out", report["held_out"]), ("test split", report["test"])):
+        if score:
+            found = score["metrics"]["balanced_accuracy"]
+            rows.append((title, f"balanced accuracy {found:.1%}, on {score['images']:,} images"))
+    return rows
 
 
 def dataset_list(manifests: Mapping[str, Manifest]) -> str:

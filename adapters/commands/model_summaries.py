@@ -58,7 +58,7 @@ def fit_summary(model: Model, suspects_file: Path | None) -> str:
             "The figures below include that threshold."
         )
     lines.append(_held_out_estimate(report))
-    if report.labels_unused:
+    if report.labels_unused and model.labels_used:
         lines.append(
             f"Labels left unused: {report.labels_unused:,}. Those are validation images, copies, "
             "conflicts, leaks into the test split, and any beyond --shots."
@@ -87,7 +87,7 @@ def fit_summary(model: Model, suspects_file: Path | None) -> str:
 def _held_out_estimate(report: FitReport) -> str:
     if report.held_out:
         return (
-            f"Held-out estimate on {report.held_out.images:,} of them: {_accuracies(report.held_out)}. "
+            f"Held-out estimate on {report.held_out.images:,} labels: {_accuracies(report.held_out)}. "
             "Expect less on images from another source."
         )
     labelled = [name for name, count in report.label_counts.items() if count]

@@ -74,6 +74,11 @@ class Dataset:
         return f"`add_prompts()` with {target}{classes}"
 
     def require_classes(self) -> None:
+        if len(self.classes) < 2 and not self.images.picked.all():
+            raise FeatcacheError(
+                f"The rows that `where` picks in {self.cache.path} have fewer than two classes, and a "
+                "classifier needs two."
+            )
         if len(self.classes) < 2:
             raise FeatcacheError(
                 f"{self.cache.path} has {len(self.classes)} classes, and a classifier needs two. "
@@ -214,7 +219,9 @@ class Dataset:
         if every_class:
             as_stored = self.cache.images if self.target is None else images
             in_use |= set(self.texts.labels) - set(as_stored.label_names)
-        labels = [label for label in known if label in in_use] or known
+        # While labelling starts afresh, the first label must not leave a single class.
+        too_few = len(in_use) < (2 if every_class and images.picked.all() else 1)
+        labels = known if too_few else [label for label in known if label in in_use]
         if emptied := sorted(set(known) - set(labels)):
             rows = "image" if images.picked.all() else "image that `where` picks"
             log.warning(f"No {rows} has the label {name_some(emptied)}; leaving that class out.")

@@ -101,7 +101,7 @@ def evaluate(
         design: Design
         if fitted is not None:
             loaded = _loaded(fitted, method, device)
-            target, columns = _as_fitted(loaded, target, columns)
+            target, columns = _as_fitted(loaded, opened, target, columns)
             images = internal.table_for(opened, tables, columns, target, where, named)
             any_split = any(text.casefold().startswith("split=") for text in _conditions(where))
             design = ModelOnNewImages(
@@ -223,12 +223,16 @@ def _loaded(
 
 
 def _as_fitted(
-    model: Model, target: str | None, columns: featcache.Columns
+    model: Model, cache: Cache, target: str | None, columns: featcache.Columns
 ) -> tuple[str | None, featcache.Columns]:
     """The model's own target, read as it was for the fit, unless the user says otherwise."""
     fitted = model.description
-    if columns.label or not fitted.target:
+    if columns.label:
         return target, columns
+    if not fitted.target:
+        layout = cache.header.dataset.layout
+        others = [n for n in cache.images.columns if not layout or n not in layout.label_columns]
+        return target or internal.same_but_for_case(fitted.label_column or "", others), columns
     if not (columns.finding or columns.several):
         columns = replace(columns, finding=fitted.finding, several=fitted.several)
     return target or fitted.target, columns

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from adapters.evaluation.measures import Cases
-from adapters.fitted.decisions import Rule
+from adapters.fitted.decisions import Rule, class_shares
 from featcache import FeatcacheError
 from featcache.internal import Table, name_some
 
@@ -61,7 +61,9 @@ class Scored:
         adjusted, predicted = np.empty(self.scores.shape), np.empty_like(self.labels)
         for fold, rule in enumerate(self.rules):
             own = self.fold == fold
-            adjusted[own], predicted[own] = rule.decide(self.scores[own], prevalence)
+            adjusted[own], predicted[own] = rule.decide(
+                self.scores[own], _among_predicted(prevalence, rule)
+            )
         return Cases(adjusted, predicted, self.labels, units, INFLATION_OF_FOLDS)
 
     def by_patient(self, images: Table, positive: str | None) -> "Scored":
@@ -111,3 +113,12 @@ class Scored:
             else np.bincount(patient, self.unfamiliar) > 0,
             case_of_image=patient,
         )
+
+
+def _among_predicted(prevalence: Mapping[str, float], rule: Rule) -> Mapping[str, float]:
+    """A fold's fit may lack a class that the other folds have."""
+    if not (prevalence and rule.never_predicted):
+        return prevalence
+    shares = zip(rule.classes, class_shares(prevalence, rule.classes), strict=True)
+    kept = {name: share for name, share in shares if name not in rule.never_predicted}
+    return {name: share / sum(kept.values()) for name, share in kept.items()}

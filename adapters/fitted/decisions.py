@@ -58,9 +58,12 @@ class OwnScores(NamedTuple):
             having = ", ".join(f"{name!r} has {counts[name]}" for name in short[:8])
             has_groups = len(np.unique(self.units)) < len(self.units)
             what = "patients or other groups" if has_groups else "labels"
+            advice = "Label more, or ask for less."
+            if not min(counts.values()):
+                advice = "Holding any out takes labels of two patients."
             raise FeatcacheError(
                 f"To promise {100 * share:g}%, a class needs {needed} {what} that can be held out; "
-                f"{having}. Label more, or ask for less."
+                f"{having}. {advice}"
             )
         return np.array(
             [_cut(self.log_odds[own], self.units[own], share) for own in members.values()]
@@ -154,16 +157,17 @@ class Rule:
         return adjusted, chosen
 
     def _at(self, prevalence: Mapping[str, float], scores: np.ndarray) -> np.ndarray:
-        """Bayes' rule, from equally common classes. One never predicted has a share only if named."""
+        """Bayes' rule, from equally common classes. One that is never predicted takes no share."""
         if not self.calibrated:
             raise FeatcacheError("The model is uncalibrated, so `prevalence` would mislead.")
-        unnamed = [
-            name for name in self.never_predicted if not same_but_for_case(name, list(prevalence))
-        ]
-        has_share = ~np.isin(self.classes, unnamed)
-        shares = class_shares(prevalence, list(compress(self.classes, has_share)))
+        if named := [n for n in self.never_predicted if same_but_for_case(n, list(prevalence))]:
+            raise FeatcacheError(
+                f"`prevalence` names {name_some(named)}, which had no label and is never predicted."
+            )
+        is_predicted = ~np.isin(self.classes, self.never_predicted)
+        shares = class_shares(prevalence, list(compress(self.classes, is_predicted)))
         weighted = scores.astype(np.float64)
-        weighted[:, has_share] += np.log(shares)
+        weighted[:, is_predicted] += np.log(shares)
         # About the likeliest class, so that probabilities near 1 keep their digits.
         weighted -= weighted.max(1, keepdims=True)
         return weighted - np.logaddexp.reduce(weighted, axis=1, keepdims=True)

@@ -118,7 +118,7 @@ def fit(
         if output:
             fitted.save(output)
         if suspects:
-            header = [target if name == "label" and target else name for name in Suspect._fields]
+            header = ["path", internal.answer_column(target, columns), *Suspect._fields[2:]]
             table = internal.csv_text([header, *fitted.report.suspects])
             internal.write_text(Path(suspects), table)
     return fitted
@@ -282,6 +282,7 @@ def _description(
         dataset=dataset.info.name if internal.is_public(dataset.info.name) else "",
         classes=dataset.classes,
         target=dataset.target,
+        label_column=dataset.columns.label,
         finding=dataset.columns.finding if dataset.target else None,
         several=dataset.columns.several if dataset.target else None,
         encoder=encoders[0],

@@ -246,9 +246,12 @@ class Model:
         if coverage is not None:
             if self.own_scores is None:
                 raise FeatcacheError(
-                    f"{self._name} has no held-out scores for `coverage`. Fit it again."
+                    f"{self._name} has no held-out scores for `coverage`. Fit it again, with labels of "
+                    "several patients in each class."
                 )
-            cuts = self.own_scores.cuts(coverage, range(len(self.classes)), self.classes)
+            predicted = np.flatnonzero(~np.isin(self.classes, self.rule.never_predicted))
+            cuts = np.full(len(self.classes), np.inf)
+            cuts[predicted] = self.own_scores.cuts(coverage, predicted.tolist(), self.classes)
             sets = log_odds(scores) >= cuts
             sets[np.arange(len(sets)), chosen] = True
         return replace(found, log_probabilities=adjusted, chosen=chosen, sets=sets)

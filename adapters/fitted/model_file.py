@@ -40,12 +40,14 @@ class Description(records.Record):
     """What a model was fitted on, and what new images must go through.
 
     `target` is the column that it predicts, unless that was the cache's own labels. `finding` and
-    `several` say how its cells became classes, as in `Columns`.
+    `several` say how its cells became classes, as in `Columns`. `label_column` is the column of
+    a table of `labels` that was named for the fit.
     """
 
     dataset: str
     classes: list[records.ClassName]
     target: str | None = None
+    label_column: str | None = None
     finding: str | None = None
     several: Literal["drop", "keep"] | None = None
     encoder: records.EncoderInfo

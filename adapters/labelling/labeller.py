@@ -144,6 +144,8 @@ class Labeller:
             seen: The label that each image had when it was shown. If another tab or program has
                 changed one since, nothing is saved.
         """
+        if odd := [label for label in labels.values() if not isinstance(label, str | None)]:
+            raise FeatcacheError(f"A label is a class's name as text, or None, and not {odd[0]!r}.")
         typed = {
             row: label and unicodedata.normalize("NFC", label) for row, label in labels.items()
         }

@@ -47,6 +47,7 @@ class Ledger:
         if not tables or tables[-1].suffix.lower() not in (".csv", ".tsv"):
             raise FeatcacheError("Name a .csv file to keep the labels in, as the last of `labels`.")
         self._cache, self._columns, self._target, self._where = cache, columns, target, where
+        self._answers = internal.answer_column(target, columns)
         self._earlier, self.file = tables[:-1], tables[-1]
         internal.require_folder(self.file.resolve().parent)
         self._file_lock = FileLock(self.file.resolve().with_name(f".{self.file.name}.lock"))
@@ -62,7 +63,7 @@ class Ledger:
 
     def dataset(self) -> Dataset:
         """As `fit` would read it from the files."""
-        has_rows = any(LabelFile(self.file, self._target).paths)
+        has_rows = any(LabelFile(self.file, self._answers).paths)
         tables = [*self._earlier, self.file] if has_rows else self._earlier
         return Dataset(
             self._cache,
@@ -125,6 +126,10 @@ class Ledger:
         name = " ".join(label.split())
         if not name or not name.isprintable() or "|" in name:
             raise FeatcacheError("A class needs a name, of printable characters other than |.")
+        if internal.GAP.fullmatch(name):
+            raise FeatcacheError(
+                f"A table takes {name!r} for no label. Give the class another name."
+            )
         limits.refuse_past(
             limits.MAX_NAME_CHARACTERS, len(name), "characters in one name", self.file
         )
@@ -153,13 +158,13 @@ class Ledger:
 
     def _read(self) -> None:
         stamp = internal.stamp_of(self.file)
-        table, dataset = LabelFile(self.file, self._target), self.dataset()
+        table, dataset = LabelFile(self.file, self._answers), self.dataset()
         self.classes += [label for label in dataset.labels if label not in self.classes]
         numbers = np.array([*map(self.classes.index, dataset.labels), NO_LABEL])
         # Whichever copy of a picture has the label, none of them is offered again.
         of_picture = np.full(len(self._picture), NO_LABEL)
         np.maximum.at(of_picture, self._picture, numbers[dataset.images.label])
         self.labels = of_picture[self._picture]
-        self.set_aside = set_aside_in(self._cache, [*self._earlier, self.file], self._target)
+        self.set_aside = set_aside_in(self._cache, [*self._earlier, self.file], self._answers)
         self._cache_paths = internal.paths_in(self._cache, table.paths)
         self._stamp, self._table = stamp, table

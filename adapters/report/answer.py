@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from adapters.study.leads import ROUNDING, Setting, Standing, main_settings, standings
 from adapters.study.log import StudyLog
 from adapters.study.results import Cell, Estimate, Measure, Results
-from adapters.study.tables import METRIC_NAMES, counted, percent, span
+from adapters.study.tables import METRIC_NAMES, counted, in_fact, percent, span
 
 # By a data set's `tested_on`. Studies of formats 1 and 2 did not record it.
 TEST_IMAGES = {
@@ -41,7 +41,10 @@ def answers(results: Results, record: StudyLog) -> list[str]:
         score = _score(measure, summary[Cell(*main, standing.first)])
         others = {s: found[s] for s in found if s.dataset == name and s != main}
         on = results.title(name) if name in record.caches else f"the {name}"
-        opening = f"On {on}, at {_at([main.shots], main.label_noise, has_noise)}"
+        runs = (
+            run for run in results.runs if Setting(run.dataset, run.label_noise, run.shots) == main
+        )
+        opening = f"On {on}, at {_at([main.shots], main.label_noise, has_noise)}{in_fact(runs)}"
         sentences = [_verdict(opening, standing, score), *_elsewhere(others, has_noise)]
         if name in record.caches:
             sentences.append(_test_images(results, record, name))

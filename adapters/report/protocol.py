@@ -1,5 +1,6 @@
 """How a study was run, as a paragraph for a paper's methods, and command by command."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from adapters.report.answer import joined
 from adapters.report.sweep_figures import sweeps_among
 from adapters.study.log import StudyLog
 from adapters.study.results import Results
-from adapters.study.tables import counted, percent, span
+from adapters.study.tables import counted, in_fact, percent, span
 
 MOST_CLASSES_NAMED = 7
 VALIDATION = {
@@ -33,9 +34,12 @@ def methods_paragraph(results: Results, record: StudyLog) -> str:
         for described in record.caches.values()
         for encoder in (described["encoder"], *described.get("more_encoders", []))
     )
+    methods = dict.fromkeys(
+        run.method.removesuffix(f", {run.pick} labelling") for run in results.runs
+    )
     sentences = [
-        f"We ran {joined(results.methods)} with featcache {joined(versions)}, on frozen features "
-        f"from {joined(encoders)}.",
+        f"We ran {joined(methods)} with featcache {joined(versions)}, on frozen "
+        f"features from {joined(name.removeprefix('features from ') for name in encoders)}.",
         *(_task(name, described) for name, described in record.caches.items()),
         *_labels_given(results),
         STATISTICS,
@@ -95,12 +99,20 @@ def _labels_given(results: Results) -> Iterator[str]:
             f"A simulated labelling loop asked for a mean of {joined(picked)} labels per class "
             "(shots), by suggestion or at random, so those two have different images for one seed."
         )
+    cells = {(run.dataset, run.method, run.shots) for run in runs if run.shots}
+    if len(cells) < math.prod(map(len, map(set, zip(*cells, strict=True)))) and cells:
+        yield "Not every method ran on every data set at every number of shots."
+    if with_pool := [name for name in results.methods if name.startswith("layer-ridge-pool")]:
+        yield f"{joined(with_pool)} also learnt from unlabelled training images."
     yield _seeds(results)
     if views := {run.views for run in runs if run.views}:
         yield f"Methods that use crops had {span(views)} of each labelled image."
     if noise := sorted({run.label_noise for run in runs} - {0}):
         shares = joined(map(percent, noise))
-        yield f"To test label noise, {shares} of those labels, rounded, were made wrong."
+        yield (
+            f"To test label noise, {shares} of those labels were made wrong, rounded to a whole "
+            f"number but never to none{in_fact(runs)}."
+        )
     yield VALIDATION[runs[0].validation]
     if results.is_base_to_new:
         as_zero_shot = [run.method for run in runs if "new_classes=zero-shot" in run.notes]

@@ -14,6 +14,7 @@ LATEX_TEXT = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
     | {"*": "{*}", "±": r"$\pm$", "\n": " ", "\r": " "}
+    | {"≥": r"$\geq$", "≤": r"$\leq$"}
 )
 # What fits the text of LaTeX's `article`: columns of scores, and characters in a line of a name.
 LATEX_COLUMNS, METHOD_CHARACTERS, HEADING_CHARACTERS = 5, 17, 10

@@ -4,7 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from adapters.study.leads import Setting, Standing, main_settings, setting_of, standings
-from adapters.study.results import ALL_SETS, Cell, Estimate, Measure, Results, paired_difference
+from adapters.study.results import (
+    ALL_SETS,
+    Cell,
+    Estimate,
+    Measure,
+    Results,
+    Run,
+    paired_difference,
+)
 from adapters.study.score_table import ScoreTable
 
 BASE_TO_NEW: tuple[Measure, ...] = ("accuracy", "new_accuracy", "harmonic_mean")
@@ -39,8 +47,8 @@ def score_tables(results: Results, metric: Measure | None = None) -> list[ScoreT
         return [table for each in main_measures(results) for table in score_tables(results, each)]
     found, tables = standings(results, metric), []
     for (dataset, noise), cells in _by_dataset_and_noise(results.summary(metric)).items():
-        title = f"{results.title(dataset)}{noisy(noise)}: {measure_name(results, metric)} in %"
         runs = [run for run in results.runs if (run.dataset, run.label_noise) == (dataset, noise)]
+        title = f"{results.title(dataset)}{noisy(noise)}{in_fact(runs)}: {measure_name(results, metric)} in %"
         if runs and metric not in BASE_TO_NEW[1:]:  # no run counts the new classes' images
             title += f" on {span(run.queries for run in runs)} test images"
             title += f" of {runs[0].test}" if runs[0].test else ""
@@ -61,7 +69,8 @@ def dataset_tables(results: Results) -> list[ScoreTable]:
             grouped[cell.label_noise, cell.shots][cell] = estimate
     found, tables = standings(results, measure), []
     for (noise, shots), cells in sorted(grouped.items()):
-        title = f"At {counted(shots, 'shot')}{noisy(noise)}: {METRIC_NAMES[measure]} in %"
+        runs = [run for run in results.runs if (run.label_noise, run.shots) == (noise, shots)]
+        title = f"At {counted(shots, 'shot')}{noisy(noise)}{in_fact(runs)}: {METRIC_NAMES[measure]} in %"
         columns = {Setting(name, noise, shots): heading for name, heading in headings.items()}
         tables.append(_table(ALL_SETS, title, cells, columns, "{:.1f}", found))
     return tables
@@ -112,6 +121,19 @@ def percent(share: float) -> str:
 def noisy(share: float) -> str:
     """What follows a name or a number of shots, if some labels were made wrong."""
     return f", {percent(share)} of the labels wrong" if share else ""
+
+
+def in_fact(runs: Iterable[Run]) -> str:
+    """What follows a level of noise, if whole labels could not come within a point of it."""
+    shares = [
+        (r.wrong_labels / r.labels_used, r.label_noise)
+        for r in runs
+        if r.label_noise and r.labels_used
+    ]
+    if all(abs(real - asked) <= 0.01 for real, asked in shares):
+        return ""
+    lowest, highest = (percent(round(pick(shares)[0], 3)) for pick in (min, max))
+    return f" (in fact {lowest})" if lowest == highest else f" (in fact {lowest} to {highest})"
 
 
 def _by_dataset_and_noise(

@@ -23,11 +23,11 @@ class Answer(NamedTuple):
 class LabelFile:
     """The file as it is now. Its first row must name the columns `path` and `label`.
 
-    Under a `target`, the answers go in the column of that name, since `label` is the cache's own.
+    Under a target, the answers go in another `column`, since `label` is the cache's own.
     """
 
-    def __init__(self, path: Path, target: str | None = None) -> None:
-        self.path, self._label_column = path, target or "label"
+    def __init__(self, path: Path, column: str = "label") -> None:
+        self.path, self._label_column = path, column
         self._file = internal.EditableCsv.read(path) if path.exists() else internal.EditableCsv()
         if not any(cell.strip() for row in self._file.rows for cell in row):
             self._file = internal.EditableCsv([["path", internal.guarded(self._label_column)]])
@@ -91,13 +91,13 @@ class LabelFile:
 
 
 def set_aside_in(
-    cache: featcache.Cache, tables: Sequence[Path], target: str | None = None
+    cache: featcache.Cache, tables: Sequence[Path], column: str = "label"
 ) -> np.ndarray:
     """Mask of the cache's rows that were answered "cannot tell"."""
     paths: set[str] = set()
     for table in tables:
         with suppress(FeatcacheError):  # a table of another kind has no such answer
-            file = LabelFile(table, target)
+            file = LabelFile(table, column)
             rows = zip(internal.paths_in(cache, file.paths), file.answers, strict=True)
             paths |= {path for path, answer in rows if answer == ("", CANNOT_TELL)}
     return np.array([path in paths for path in cache.images.path], bool)

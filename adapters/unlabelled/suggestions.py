@@ -101,6 +101,7 @@ def suggest(
     limits.require_whole(1, MOST_SUGGESTIONS, n=n)
     tables = list(map(Path, limits.listed(labels)))
     internal.check_outputs({"suggestions": output}, [cache, *tables])
+    answers = internal.answer_column(target, columns)
     with Cache(cache) as opened, internal.exact_float32():
         dataset = Dataset(
             opened,
@@ -112,7 +113,7 @@ def suggest(
             every_class=True,
         )
         images = dataset.images
-        set_aside = set_aside_in(opened, tables, target)
+        set_aside = set_aside_in(opened, tables, answers)
         if set_aside[unlabelled_rows(images)].all():
             raise FeatcacheError(f"{opened.path} has no unlabelled training image left.")
         found = Adviser(dataset).suggest(
@@ -120,7 +121,7 @@ def suggest(
         )
     names = [*dataset.labels, ""]  # NO_GUESS is the last
     rows = [(images.path[row], "", names[guess]) for row, guess in zip(*found, strict=True)]
-    header = ["path", target or "label", "guess"]
+    header = ["path", answers, "guess"]
     if output:
         internal.write_text(Path(output), internal.csv_text([header, *rows]))
     return pd.DataFrame(rows, columns=header)

@@ -132,6 +132,7 @@ def with_earlier_cells(listed: Table, earlier: Table, facts: Mapping[str, FileFa
 
     A file is known by its hash or, until it has been read, by its path.
     """
+    earlier = earlier.spelled_as(listed.columns)
     empty = [name for name in earlier.column_names if not any(earlier.column(name))]
     carried = earlier.without([*listed.column_names, *empty])
     if not carried.column_names:

@@ -9,7 +9,7 @@ from pathlib import Path
 from featcache import home
 from featcache.catalogue.catalogue import Catalogue
 from featcache.catalogue.census import Census, take_census
-from featcache.catalogue.columns import column_report, require_keepable
+from featcache.catalogue.columns import column_report, require_keepable, stale_label_columns
 from featcache.errors import FeatcacheError
 from featcache.extraction import options as settle
 from featcache.extraction.build import Builder
@@ -247,6 +247,7 @@ def _report(plan: Plan, catalogue: Catalogue, preview: str | Path | None) -> Cen
     for line in column_report(images, options.listing.table):
         log.info(line)
     census = take_census(images, options.dataset.classes, catalogue.skipped)
-    for finding in [*catalogue.notes, *census.findings()]:
+    stale = stale_label_columns(images, options.listing.table)
+    for finding in [*catalogue.notes, *stale, *census.findings()]:
         log.warning(finding)
     return census

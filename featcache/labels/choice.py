@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from featcache.catalogue.columns import TYPED_LABELS
 from featcache.errors import FeatcacheError, name_some
 from featcache.labels.names import same_but_for_case
 from featcache.labels.tables import LabelsTable, laid_over, read_labels
@@ -25,7 +26,6 @@ Where = Mapping[str, object] | str | Sequence[str] | None
 """{"view": ["PA", "AP"]}, or "view=PA,AP", or several such texts. A row must meet them all."""
 
 VALUES_LISTED = 20
-UNREAD_LABELS = "label.1"  # what a table calls a column `label` that is not read as its labels
 
 
 def table_for(
@@ -46,7 +46,8 @@ def table_for(
         other_columns: Any more that the command will read, so that a table of just those is of use.
     """
     conditions = _conditions(where)
-    wanted = [*listed(target), *(name for name, _ in conditions), *other_columns]
+    answers = answer_column(target, columns) if target else None
+    wanted = [*listed(target), *listed(answers), *(name for name, _ in conditions), *other_columns]
     tables = _read(cache, list(map(Path, labels)), columns, target, wanted)
     _require_some_use(tables, wanted, target)
     images = cache.images
@@ -57,9 +58,18 @@ def table_for(
     picked = _picked(images, conditions, cache.path)
     if target is not None:
         images = _labelled_by(images, column_named(images, target, cache.path), columns, cache.path)
+    if answers != target:
+        images = _with_answers(images, str(answers), cache.path)
     images = _with_new_labels_in_training(images, cache.images)
     check_splits(images, name_some(labels) or cache.path)
     return replace(images, picked=picked)
+
+
+def answer_column(target: str | None, columns: Columns) -> str:
+    """Where a table keeps new labels. An answer about one finding says nothing of the others."""
+    if target and columns.finding:
+        return f"{target}: {columns.finding}"
+    return target or "label"
 
 
 def texts_for(cache: Cache, images: Table, target: str | None) -> ClassTexts:
@@ -138,9 +148,9 @@ def _source_of_the_labels(images: Table, target: str) -> str | None:
 def _with_label_column_as(target: str, labels: LabelsTable) -> LabelsTable:
     """The table's column `label` corrects the target, unless it has one of the target's name."""
     table = labels.table
-    if UNREAD_LABELS not in table.columns or same_but_for_case(target, list(table.columns)):
+    if TYPED_LABELS not in table.columns or same_but_for_case(target, list(table.columns)):
         return labels
-    renamed = table.with_cells(**{target: table.columns[UNREAD_LABELS]}).without([UNREAD_LABELS])
+    renamed = table.with_cells(**{target: table.columns[TYPED_LABELS]}).without([TYPED_LABELS])
     return labels._replace(table=renamed)
 
 
@@ -151,7 +161,7 @@ def _require_some_use(tables: list[LabelsTable], wanted: list[str], target: str 
             same_but_for_case(n, list(table.columns)) for n in wanted
         ):
             continue
-        names = ["label" if name == UNREAD_LABELS else name for name in table.columns]
+        names = ["label" if name == TYPED_LABELS else name for name in table.columns]
         unread = f"{path}: no labels are read from the columns {name_some(names, VALUES_LISTED)}."
         advice = "If one holds them, name it with `columns.label` or `target`."
         if target is not None:
@@ -179,8 +189,10 @@ def _conditions(where: Where) -> list[tuple[str, object]]:
 def _picked(images: Table, conditions: list[tuple[str, object]], where: Path) -> np.ndarray:
     picked = np.ones(len(images), bool)
     for name, wanted in conditions:
-        cells = images.column(column_named(images, name, where))
-        picked &= member(cells, _values_meant(wanted, set(cells), f"{where}: the column {name!r}"))
+        cells = images.column(column := column_named(images, name, where))
+        meets = member(cells, _values_meant(wanted, set(cells), f"{where}: the column {name!r}"))
+        # One patient's id may be spelled in two ways.
+        picked &= member(images.patient, images.patient[meets]) if column == "group" else meets
     if not picked.any():
         raise FeatcacheError(f"No row of {where} meets all the conditions of `where`.")
     if conditions:
@@ -225,6 +237,24 @@ def _labelled_by(images: Table, column: str, choice: Columns, cache_path: Path) 
                 "in a table of `labels`."
             )
     return images
+
+
+def _with_answers(images: Table, name: str, where: Path) -> Table:
+    """The table with the answers about one finding laid over its labels. An empty one is none."""
+    if not (column := same_but_for_case(name, list(images.columns))):
+        return images
+    cells = images.columns[column]
+    typed = set(cells) - {"", NO_ENTRY}
+    meant = {cell: same_but_for_case(cell, images.classes) for cell in typed} | {"": ""}
+    if unknown := sorted(cell for cell in typed if not meant[cell]):
+        raise FeatcacheError(
+            f"{where}: the column {column!r} has {name_some(unknown)}, but its classes are "
+            f"{name_some(images.classes)}."
+        )
+    labels = [
+        meant.get(cell, was) or "" for cell, was in zip(cells, images.label_names, strict=True)
+    ]
+    return images.with_cells(label=labels).without([column])
 
 
 def _with_new_labels_in_training(images: Table, stored: Table) -> Table:

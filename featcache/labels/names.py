@@ -1,10 +1,14 @@
 """Matches the names that a user types to a cache's own: its paths and its classes."""
 
 import difflib
+import os
 import re
 from collections.abc import Container, Sequence
+from hashlib import sha256
+from pathlib import Path
 
-from featcache.sources.listing import is_absolute
+from featcache.errors import FeatcacheError
+from featcache.sources.listing import is_absolute, spread
 from featcache.sources.names import folded
 from featcache.sources.tables.finder import Finder
 from featcache.store.cache import Cache
@@ -12,14 +16,41 @@ from featcache.store.cache import Cache
 SHORTEST_SLIP = 5  # letters; `cat` and `car` are two classes
 
 
-def finder_of(cache: Cache) -> Finder:
-    known = [*cache.images.path, *(file.path for file in cache.skipped)]
-    return Finder(lambda: known, set(known).__contains__)
+class CacheFinder(Finder):
+    """Finds a table's images among a cache's paths."""
+
+    def __init__(self, cache: Cache) -> None:
+        known = [*cache.images.path, *(file.path for file in cache.skipped)]
+        super().__init__(lambda: known, set(known).__contains__)
+        self._cache = cache
+
+    def resolve(
+        self,
+        cells: Sequence[str],
+        where: object,
+        splits: Sequence[str] = (),
+        labels: Sequence[str] = (),
+    ) -> tuple[list[str], list[str]]:
+        """Another hospital's `B/7.png` looks like this cache's `7.png`, unless the file is at hand."""
+        found, notes = super().resolve(cells, where, splits, labels)
+        images, folder = self._cache.images, Path(str(where)).parent
+        tried = spread([pair for pair in zip(cells, found, strict=True) if pair[0] != pair[1]], 5)
+        files = [
+            folder / t for t, path in tried if path in images.path and os.path.isfile(folder / t)
+        ]
+        if files and not any(
+            sha256(file.read_bytes()).hexdigest() in images.sha256 for file in files
+        ):
+            raise FeatcacheError(
+                f"{where} lists {files[0]} and others, whose names are like those in "
+                f"{self._cache.path}, but which are other files."
+            )
+        return found, notes
 
 
 def paths_in(cache: Cache, typed: Sequence[str]) -> list[str]:
     """What the cache calls each of the paths in a table. One that it lacks stays as it is."""
-    found, _ = finder_of(cache).resolve(typed, cache.path)
+    found, _ = CacheFinder(cache).resolve(typed, cache.path)
     known = set(cache.images.path)
     return [stored_as(path, known) for path in found]
 

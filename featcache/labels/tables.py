@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from featcache.catalogue.columns import TYPED_LABELS
 from featcache.errors import FeatcacheError, name_some
-from featcache.labels.names import finder_of, likely_slip_for, same_but_for_case, stored_as
+from featcache.labels.names import CacheFinder, likely_slip_for, same_but_for_case, stored_as
 from featcache.limits import MAX_CLASSES, refuse_past
 from featcache.records import Columns, SourceOptions
 from featcache.sources.layouts.instructions import NONE
@@ -40,7 +41,7 @@ class LabelsTable(NamedTuple):
 def read_labels(cache: Cache, path: Path, given: Columns, with_labels: bool) -> LabelsTable:
     """Read a table. What `extract` was told of its columns need not be said again."""
     said = cache.header.dataset.source or SourceOptions()
-    finder, known = finder_of(cache), set(cache.images.path)
+    finder, known = CacheFinder(cache), set(cache.images.path)
 
     def read(before: Columns, find_groups: bool = True) -> LabelsTable:
         found = read_label_table(
@@ -92,7 +93,7 @@ def laid_over(images: Table, labels: LabelsTable, cache: Cache) -> Table:
     """The images with that table's cells. Rows and columns that it leaves out stay as they are."""
     for note in labels.notes:
         log.warning(f"{labels.path}: {note}")
-    top = _rows_in_cache(labels.table, cache, labels.path)
+    top = _rows_in_cache(labels.table.spelled_as(images.columns), cache, labels.path)
     if "label" in top.stated:
         top = _in_known_spelling(top, images.classes, labels.path)
     top, rows = _matched(top, images, labels.path)
@@ -102,7 +103,7 @@ def laid_over(images: Table, labels: LabelsTable, cache: Cache) -> Table:
     differing = {
         name: (changed.column(name) != images.column(name)).sum()
         for name in top.column_names
-        if name in ROLES or name in images.columns
+        if name in ROLES or (name in images.columns and name != TYPED_LABELS)
     }
     counts = [f"{differing.pop(role)} {role}s" for role in sorted(top.stated)]
     counts += [f"{count} cells of {name!r}" for name, count in differing.items() if count]
@@ -163,7 +164,7 @@ def _matched(top: Table, images: Table, where: Path) -> tuple[Table, np.ndarray]
     """
     last_listing = rows_of(top.path, top.path)
     top, differing = top.without_disagreements(last_listing)
-    if differing:
+    if differing := [name for name in differing if name != TYPED_LABELS]:
         log.warning(f"{where}: images that are listed twice differ in {name_some(differing)}.")
     rows = rows_of(images.path, top.path)
     roles = [role for role in ROLES if role in top.stated]

@@ -105,11 +105,13 @@ def _require_comparable(trained: Table, images: Table, same_key: bool, cache: Ca
         if len(unclear := namesakes(images, trained)):
             own_id = own_ids(images)[unclear[0]]
             site, _ = site_and_id(trained.patient[own_ids(trained) == own_id][0])
+            way = f"write {site!r} before the id, as the group in a table of `labels`"
+            if not site:
+                way = "evaluate on each site's own cache, from before the merge"
             raise FeatcacheError(
                 f"Cannot tell whether the patient of {images.path[unclear[0]]!r} in {cache.path} is "
                 "the training patient who has that id, since one of the caches holds several sites. "
-                "If no patient is in both, pass `separate_patients`. If this one is, write "
-                f"{site!r} before the id, as the group in a table of `labels`."
+                f"If no patient is in both, pass `separate_patients`. If this one is, {way}."
             )
         return
     recognised = trained.patient[member(trained.sha256, images.sha256[images.patient != ""])]

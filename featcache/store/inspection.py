@@ -26,6 +26,7 @@ class ModelSummary(Record):
     method: str
     options: dict[str, JsonValue]
     description: Description
+    report: dict[str, JsonValue] | None = None
 
 
 def info(cache: str | os.PathLike[str]) -> dict[str, Any]:

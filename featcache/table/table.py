@@ -91,7 +91,8 @@ class Table:
     def joined(cls, tables: Sequence["Table"]) -> "Table":
         """The tables' rows, one after another. A column that only some have has NO_ENTRY in the rest."""
         classes = tuple(dict.fromkeys(name for table in tables for name in table.classes))
-        tables = [table.with_classes(classes) for table in tables]
+        all_names = [name for table in tables for name in table.columns]
+        tables = [table.with_classes(classes).spelled_as(all_names) for table in tables]
         arrays = {name: np.concatenate([getattr(t, name) for t in tables]) for name in ROW_ARRAYS}
         names = dict.fromkeys(name for table in tables for name in table.columns)
         return cls(
@@ -157,6 +158,14 @@ class Table:
         emptied = self.with_cells(**{role: [""] * len(self) for role in ROLES if role in names})
         columns = {name: cells for name, cells in self.columns.items() if name not in names}
         return replace(emptied, columns=columns, stated=self.stated.difference(names))
+
+    def spelled_as(self, names: Iterable[str]) -> "Table":
+        """The same table, in which a column `Sex` is called `sex` if that comes first among `names`."""
+        spelling: dict[str, str] = {}
+        for name in names:
+            spelling.setdefault(name.casefold(), name)
+        columns = {spelling.get(n.casefold(), n): cells for n, cells in self.columns.items()}
+        return replace(self, columns=columns) if len(columns) == len(self.columns) else self
 
     def with_classes(self, first: Iterable[str]) -> "Table":
         """The same labels. The classes are `first`, and then any other that a row has."""

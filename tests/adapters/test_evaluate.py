@@ -396,3 +396,16 @@ def test_scikit_learn_hands_the_patients_to_the_method_with_or_without_routing(t
             adapters.FewShotClassifier(), X, y, params={"groups": groups}, **options
         )
     assert np.allclose(by_cache, routed, atol=1e-5)
+
+
+def test_a_class_with_no_label_is_in_no_set_and_has_no_prevalence(tmp_path, run):
+    labels = ["a", "b"] * 20 + ["c"] * 4
+    features = np.random.default_rng(0).normal(size=(44, 8)) + 2
+    splits = ["train"] * 38 + ["test"] * 6
+    cache = featcache.from_arrays(tmp_path / "c.h5", features, labels=labels, splits=splits)
+    model = adapters.fit(cache, tmp_path / "m.h5")
+    assert model.predict(cache, coverage=0.9).sets.any(0).tolist() == [True, True, False]
+    with pytest.raises(FeatcacheError, match="never predicted"):
+        model.predict(cache, prevalence={"c": 0.9})
+    shown = " ".join(run("info", tmp_path / "m.h5").out.split())
+    assert "no label of c" in shown and "on 38 images" in shown

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import adapters
 from adapters.episodes.draws import NO_ROWS, Episode
 from adapters.episodes.noise import with_label_noise
 from featcache import FeatcacheError
@@ -32,3 +33,11 @@ def test_a_share_of_zero_changes_nothing():
 def test_noise_with_no_other_class_to_give_is_refused(classes, shots):
     with pytest.raises(FeatcacheError, match="two classes"):
         noisy_labels(classes, shots, 0.25)
+
+
+def test_a_caption_gives_the_real_share_where_whole_labels_cannot_come_near(cache, tmp_path):
+    options = {"method": "tcla", "seeds": 1, "output": tmp_path}
+    study = adapters.adapt(cache, shots=[1, 4], label_noise=0.05, **options)
+    assert "5% of the labels wrong (in fact 8.3% to 66.7%)" in str(study)
+    assert "never to none (in fact 8.3% to 66.7%)" in study.report.read_text()
+    assert "in fact" not in str(adapters.adapt(cache, method="tcla", shots=4, label_noise=0.25))

@@ -112,3 +112,15 @@ def test_another_split_is_scored_if_it_is_picked_but_never_a_training_image(stud
     model = adapters.fit(study, labels=tmp_path / "l.csv")
     found = adapters.evaluate(model, study, labels=tmp_path / "l.csv", where="split=train,val")
     assert list(found.rows) == list(range(30))
+
+
+def test_labelling_afresh_keeps_the_classes_and_refuses_what_a_table_would_lose(study, tmp_path):
+    (tmp_path / "forget.csv").write_text("path,label\n" + "".join(f"{row},\n" for row in ROWS))
+    labeller = adapters.Labeller(study, [tmp_path / "forget.csv", tmp_path / "l.csv"])
+    row = labeller.next_images(1)[0].row
+    for label in ("N/A", float("nan"), 1):
+        with pytest.raises(featcache.FeatcacheError, match="label"):
+            labeller.record({row: label})
+    labeller.record({row: "ill"})
+    with pytest.raises(featcache.FeatcacheError, match="training labels only of 'ill'"):
+        labeller.model()

@@ -303,3 +303,84 @@ def test_a_table_may_bring_just_the_column_that_evaluate_splits_by(clinic, tmp_p
     rows = [{"path": row["path"], "ward": "ab"[at // 12]} for at, row in enumerate(ROWS)]
     table = written(tmp_path / "t.csv", rows)
     assert adapters.evaluate(clinic, folds=2, by="sex,ward", labels=table).subgroups
+
+
+def test_a_columns_case_never_makes_a_second_one(clinic, source, tmp_path):
+    def of(path, **columns):
+        features = np.random.default_rng(len(path.name)).normal(size=(2, 4))
+        return featcache.from_arrays(path, features, paths=[path.name, "b"], columns=columns).path
+
+    sites = of(tmp_path / "a.h5", Sex=["F", "M"]), of(tmp_path / "bb.h5", sex=["M", "M"])
+    with featcache.merge(sites, tmp_path / "m.h5") as merged:
+        assert list(merged.images.columns) == ["Sex"] and sorted(merged.table().Sex) == list("FMMM")
+
+    corrected = [{**row, "Sex": "F"} for row in ROWS]
+    with Cache(clinic) as cache:
+        images = table_for(
+            cache, [written(tmp_path / "t.csv", corrected, "path", "Sex")], target="sex"
+        )
+    assert images.classes == ("F",)
+    featcache.extract(
+        written(tmp_path / "u.csv", corrected, "path", "dx", "Sex"), clinic, root=source.parent
+    )
+    assert [name for name in columns_of(clinic) if name.lower() == "sex"] == ["Sex"]
+
+
+def test_answers_about_one_finding_leave_the_others_and_a_blank_is_none(tmp_path):
+    columns = {"findings": ["A|B", "A|B", "A", "B", "", "", *["N/A"] * 6]}
+    features = np.random.default_rng(0).normal(size=(12, 4)) + 2
+    cache, answers = (
+        featcache.from_arrays(tmp_path / "c.h5", features, columns=columns),
+        tmp_path / "l.csv",
+    )
+    about_a = {"target": "findings", "columns": Columns(finding="A")}
+    adapters.suggest(cache, 3, blank := tmp_path / "s.csv", **about_a)
+    assert adapters.fit(cache, labels=blank, **about_a).labels_used == 6
+
+    adapters.Labeller(cache, answers, **about_a).record({0: "no A", 6: "A", 7: None})
+    of_a, of_b = (
+        table_for(cache, [answers], Columns(finding=f), "findings", None, ["findings: A"])
+        for f in "AB"
+    )
+    assert list(of_a.label_names[[0, 1, 6, 7]]) == ["no A", "A", "A", ""]
+    assert list(of_b.label_names[[0, 1, 6, 7]]) == ["B", "B", "", ""]
+
+
+def test_another_hospitals_table_does_not_relabel_files_of_the_same_name(clinic, source, tmp_path):
+    rows = [{**row, "path": f"B/{row['path']}"} for row in ROWS]
+    table = written(tmp_path / "b.csv", rows, "path", "dx")
+    shutil.copytree(source.parent, tmp_path / "B")
+    with Cache(clinic) as cache:
+        assert table_for(cache, [table]).labelled.all()
+        for file in (tmp_path / "B").glob("*.png"):
+            file.write_bytes(file.read_bytes() + b"other")
+        with pytest.raises(FeatcacheError, match="are other files"):
+            table_for(cache, [table])
+
+
+def test_notes_ids_and_places_are_not_kept_even_with_no_groups(source, vit, tmp_path):
+    rows = [{**row, "notes": "", "link": "file:///home/smith"} for row in ROWS]
+    rows[0]["notes"] = "Mrs Smith, 555 1234"
+    table = written(tmp_path / "t.csv", rows, "path", "dx", "patient_id", "notes", "link", "sex")
+    options = {"root": source.parent, "groups": "none", "columns": Columns(label="dx")}
+    featcache.extract(table, tmp_path / "c.h5", model=vit, **options)
+    assert sorted(columns_of(tmp_path / "c.h5")) == ["dx", "sex"]
+
+
+def test_a_column_that_the_labels_have_left_behind_is_named(clinic, source, tmp_path, messages):
+    rows = [{**row, "label": row["dx"]} for row in ROWS]
+    rows[0]["label"] = ROWS[1]["dx"]
+    table = written(tmp_path / "t.csv", rows, "path", "label")
+    featcache.extract(table, clinic, root=source.parent, columns=Columns(label="label"))
+    assert "'dx' is from an earlier table, and differs from the labels in 1 rows" in messages.text
+
+
+def test_a_model_fitted_on_a_tables_column_is_scored_on_that_column(clinic, tmp_path):
+    table = written(tmp_path / "t.csv", ROWS, "path", "sex")
+    model = adapters.fit(clinic, labels=table, columns=Columns(label="sex"), shots=1)
+    assert adapters.evaluate(model, clinic).target == "sex"
+
+
+def test_where_takes_all_of_a_patient_however_the_id_is_spelled(tmp_path):
+    cache = featcache.from_arrays(tmp_path / "c.h5", np.eye(3), groups=["007", "7", "8"])
+    assert list(table_for(cache, where="group=7").picked) == [True, True, False]

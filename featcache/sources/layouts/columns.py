@@ -86,6 +86,11 @@ def unread_columns_note(grid: Grid, layout: Layout) -> list[str]:
     ]
 
 
+def names_patients(column: str) -> bool:
+    """Whether its name alone says so, as `patient_id` and `MRN` do, and `scene` does not."""
+    return bool(PLAIN_GROUP.fullmatch(bare(column))) and bare(column) not in MAY_BE_A_FINDING
+
+
 def go_together(ours: Sequence[str], theirs: Sequence[str]) -> bool:
     """Whether each value in one column always stands beside the same value in the other."""
     return len(set(zip(ours, theirs, strict=True))) == len(set(ours)) == len(set(theirs))

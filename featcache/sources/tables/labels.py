@@ -259,7 +259,7 @@ def _label_meant(finding: str, labels: list[str], where: object) -> str:
     if not alike:
         raise FeatcacheError(
             f"{where}: no row has the label {finding!r} that `columns.finding` names. The labels are "
-            f"{name_some(labels, 15)}."
+            f"{name_some(labels, 15) or 'all empty'}."
         )
     if finding in alike:
         alike = [label for label in alike if loosely(label) == loosely(finding)]
