@@ -120,13 +120,9 @@ class Dataset:
                     f"method.{hint} Mend it and run `extract()` again, which encodes nothing."
                 )
 
-    def share_rows(self, episodes: list[Episode]) -> None:
-        """Have the episodes' support images read once for all of them."""
-        if len(episodes) > 1:
-            rows = np.unique(
-                np.concatenate([rows for e in episodes for rows in (e.support, e.pool)])
-            )
-            self._reader = CacheReader(self.cache, rows)
+    def share_rows(self, rows: Sequence[np.ndarray]) -> None:
+        """Have these rows, which several fits will use, read once for all of them."""
+        self._reader = CacheReader(self.cache, np.unique(np.concatenate(rows)))
 
     def support_views(self, rows: np.ndarray) -> int:
         """The cache's views per training image, even if a relabelled image among `rows` has fewer."""

@@ -87,6 +87,7 @@ class CrossValidation(Design):
         """All that `fit` tunes is tuned on a fold's training images."""
         images, rows, choices = self.images, self.selection.rows, self._choices
         names, fold_of_row, _ = self._folds
+        self._dataset.share_rows([rows])
         scores = np.empty((len(choices), len(rows), len(self.classes)), np.float32)
         rules: list[list[Rule]] = [[] for _ in choices]
         with internal.progress("Cross-validating", len(names) * len(choices), "fits") as advance:

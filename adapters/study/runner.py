@@ -40,7 +40,10 @@ def run_jobs(
     reads the images, each batch encodes the whole query, so only memory closes it.
     """
     reuse_freed_memory()
-    dataset.share_rows([job.episode for job in jobs])
+    if len(jobs) > 1:
+        dataset.share_rows(
+            [rows for job in jobs for rows in (job.episode.support, job.episode.pool)]
+        )
     classes = len(dataset.labels)
     batch: list[Fitted] = []
     size, opened = 0, time.monotonic()
