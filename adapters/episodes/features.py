@@ -56,6 +56,21 @@ class Features:
         count = views[EMBEDDING].shape[1] if views else 0
         return cls(read, np.arange(len(embedding)), taps, embedding.device, count)
 
+    @classmethod
+    def read_together(cls, parts: Sequence["Features"]) -> "Features":
+        """The images of each in turn, without their views. Each read takes in all of them."""
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        if all(part._read is first._read for part in parts):
+            rows = np.concatenate([part._rows for part in parts])
+            return cls(first._read, rows, first.taps, first.device)
+
+        def read(layer: str, rows: np.ndarray, _: int) -> Tensor:
+            return torch.cat([part._read(layer, part._rows, 0) for part in parts])[rows]
+
+        return cls(read, np.arange(sum(map(len, parts))), first.taps, first.device)
+
     def __len__(self) -> int:
         return len(self._rows)
 

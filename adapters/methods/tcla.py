@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from adapters.episodes.features import Features, block_layers
-from adapters.episodes.task import Needs, Task, balanced_weights, class_means
+from adapters.episodes.task import Needs, Task, across, balanced_weights, class_means
 from adapters.methods.base import Adapter, Saves, Scorer
 from adapters.methods.class_bias import fit_temperature
 from adapters.methods.held_out import ENOUGH_PER_CLASS, held_out_folds
@@ -29,11 +29,13 @@ CONSERVATIVE_MODALITIES = ("ct", "mri")
 MOST_FOLDS = 16
 ENOUGH_HELD_OUT = 2000
 LOGITS_AT_ONCE = 1_000_000
+# Draws whose layers are scored together share each step's overhead, but should fit in the cache.
+SUPPORT_AT_ONCE = 640
 RIDGES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 3.0)  # the paper's comes first, and wins a tie
 
 
 class ScoredLayer(NamedTuple):
-    """Eq. 1 to 3, for one layer."""
+    """Eq. 1 to 3, for one draw."""
 
     sample_weights: Tensor  # pi, [support]
     prototypes: Tensor  # [classes, width]
@@ -119,11 +121,19 @@ class Tcla(Adapter):
         self._left_out: Tensor | None = None
 
     def fit(self, task: Task) -> Self:
-        with one_thread_if(is_small(task)):
-            scored = self._score_layers(task)  # eq. 1 to 3
-            self._choose_layers(scored)  # eq. 4
-            self._fit_on_layers(task, [scored[name] for name in self.layers_])
+        self.fit_many([self], [task])
         return self
+
+    def draws_at_once(self, task: Task) -> int:
+        return max(SUPPORT_AT_ONCE // len(task.labels), 1)
+
+    @classmethod
+    def fit_many(cls, adapters: Sequence[Self], tasks: Sequence[Task]) -> None:
+        with one_thread_if(is_small(tasks[0])):
+            scored = adapters[0]._score_layers(tasks)  # eq. 1 to 3
+            for adapter, task, layers in zip(adapters, tasks, scored, strict=True):
+                adapter._choose_layers(layers)  # eq. 4
+                adapter._fit_on_layers(task, [layers[name] for name in adapter.layers_])
 
     def _fit_on_layers(self, task: Task, chosen: list[ScoredLayer]) -> None:
         mode = self.mode
@@ -203,14 +213,21 @@ class Tcla(Adapter):
         chosen = self.layer_scores_.new_tensor([name in self.layers_ for name in self.candidates_])
         return {"layer_scores": self.layer_scores_, "layers_chosen": chosen}
 
-    def _score_layers(self, task: Task) -> dict[str, ScoredLayer]:
-        members, scored = ClassMembers(task.labels), {}
-        for layer in block_layers(task.support.taps, self.token):
-            features = task.support.unit(layer)  # [support, width]
+    def _score_layers(self, tasks: Sequence[Task]) -> list[dict[str, ScoredLayer]]:
+        """Eq. 1 to 3, for each draw. The draws' classes stand side by side, as if of one support."""
+        draws, classes = len(tasks), tasks[0].classes
+        supports = Features.read_together([task.support for task in tasks])
+        members = ClassMembers(across(torch.stack([task.labels for task in tasks]), classes))
+        scored: list[dict[str, ScoredLayer]] = [{} for _ in tasks]
+        for layer in block_layers(supports.taps, self.token):
+            features = supports.unit_once(layer)  # [draws x support, width]
             weights = members.sample_weights(features)
-            prototypes = self._prototypes(members, features, weights)
-            score = separability(prototypes if self.renormalise else normalize(prototypes, dim=1))
-            scored[layer] = ScoredLayer(weights, prototypes, score)
+            prototypes = self._prototypes(members, features, weights).view(draws, classes, -1)
+            scores = separability(prototypes if self.renormalise else normalize(prototypes, dim=2))
+            for own, *parts in zip(
+                scored, weights.view(draws, -1), prototypes, scores, strict=True
+            ):
+                own[layer] = ScoredLayer(*parts)
         return scored
 
     def _choose_layers(self, scored: dict[str, ScoredLayer]) -> None:
@@ -225,7 +242,7 @@ class Tcla(Adapter):
         chosen = sorted(ranked[:count])
 
         self.layers_ = [self.candidates_[at] for at in chosen]
-        self.prototypes_ = {layer: scored[layer].prototypes for layer in self.layers_}
+        self.prototypes_ = {layer: scored[layer].prototypes.clone() for layer in self.layers_}
         chosen_scores = self.layer_scores_[chosen].clamp(min=1e-9)
         self.layer_weights_ = normalize(chosen_scores, p=1, dim=0)  # omega of eq. 4
 

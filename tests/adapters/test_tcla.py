@@ -149,12 +149,13 @@ def test_each_class_has_its_own_distances_whichever_channels_it_varies_in():
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "conservative", "renormalise": False}])
-def test_draws_scored_together_are_those_scored_alone(options):
+def test_draws_fitted_together_are_those_fitted_alone(options):
     data = SyntheticSet(3)
     tasks = [
         data.task(counts, Tcla.needs, spread=3) for counts in [(4, 4, 4), (1, 8, 3), (4, 4, 4)]
     ]
-    together, (query, _) = [Tcla(**options).fit(task) for task in tasks], data.images([3] * 3)
+    together, (query, _) = [Tcla(**options) for _ in tasks], data.images([3] * 3)
+    Tcla.fit_many(together, tasks)
     for fitted, logits, task in zip(together, Tcla.scorer(together)(query), tasks, strict=True):
         alone = Tcla(**options).fit(task)
         assert torch.allclose(logits, alone.logits(query), atol=1e-5)
