@@ -199,10 +199,12 @@ def methods_paragraph(evaluation: "Evaluation") -> str:
     if evaluation.per == "group":
         said.append("Each patient was scored by the mean of their images' probabilities.")
     units = "patients" if evaluation.has_groups else "images"
-    halved = "" if model else ", with that variance doubled since the folds share training images"
+    doubled = "" if model else ", with that variance doubled since the folds share training images"
+    if evaluation.fold_column:
+        doubled += f", except within one {evaluation.fold_column}"
     said.append(
         "The 95% intervals are Clopper-Pearson limits at an effective sample size that comes from "
-        f"the variance between {units} (Korn and Graubard, 1998){halved}."
+        f"the variance between {units} (Korn and Graubard, 1998){doubled}."
     )
     said.append(f"The software was featcache {version('featcache')}.")
     return " ".join(said)

@@ -14,7 +14,7 @@ from adapters.study.evidence import MethodEvidence
 from adapters.study.log import StudyLog
 from adapters.study.results import Results
 from adapters.study.sweep import Sample
-from adapters.study.tables import counted, percent, span
+from adapters.study.tables import counted, in_fact, percent, span
 
 SWEEP_CAPTION = "These are test scores. To report the best of them would flatter the method."
 MAPS_NAME, MAPS_TITLE = "tsne", "Chosen layers beside the last"
@@ -43,6 +43,8 @@ def figures_of(
             noise = min(run.label_noise for run in runs)
             has_noise = any(run.label_noise for run in runs)
             caption = "Means over seeds. Where the draws differ, bars are 95% t intervals."
+            if real := in_fact(runs):
+                caption += f" The shares of wrong labels are those asked for{real}."
             if any(run.pick for run in runs):
                 caption += (
                     " A labelling loop's labels per class are a mean: the classes are unequal."

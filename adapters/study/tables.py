@@ -90,9 +90,10 @@ def difference_tables(results: Results) -> list[ScoreTable]:
     pairing = "seed" if any(run.pick for run in results.runs) else "draw"
     tables = []
     for (dataset, noise), cells in _by_dataset_and_noise(differences).items():
+        runs = [run for run in results.runs if (run.dataset, run.label_noise) == (dataset, noise)]
         title = (
-            f"{results.title(dataset)}{noisy(noise)}: points of {METRIC_NAMES[measure]} against "
-            f"{first[dataset]}, paired by {pairing}"
+            f"{results.title(dataset)}{noisy(noise)}{in_fact(runs)}: points of "
+            f"{METRIC_NAMES[measure]} against {first[dataset]}, paired by {pairing}"
         )
         tables.append(_table(dataset, title, cells, _shot_columns(cells), "{:+.1f}", found={}))
     return tables
