@@ -6,6 +6,7 @@ from .atomic import together as together
 from .atomic import write_text as write_text
 from .catalogue.census import Census as Census
 from .catalogue.census import take_census as take_census
+from .catalogue.columns import TYPED_LABELS as TYPED_LABELS
 from .devices import exact_float32 as exact_float32
 from .devices import reuse_freed_memory as reuse_freed_memory
 from .encoder.loading import load_text_tower as load_text_tower
@@ -44,7 +45,6 @@ from .sources.datasets.manifests import shipped_manifest as shipped_manifest
 from .sources.formats import TABLE_SUFFIXES as TABLE_SUFFIXES
 from .sources.names import readable as readable
 from .sources.tables.labels import GAP as GAP
-from .store.cache import ClassTexts as ClassTexts
 from .store.container import Container as Container
 from .store.container import stamp_of as stamp_of
 from .store.patients import shared_images as shared_images
@@ -61,3 +61,4 @@ from .textfiles import read_text as read_text
 from .textfiles import unguarded as unguarded
 from .typed import numbers_in as numbers_in
 from .typed import pairs_in as pairs_in
+from .typed import where_as_typed as where_as_typed

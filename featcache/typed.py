@@ -60,3 +60,10 @@ def pairs_in(typed: Mapping[str, str] | Names, option: str) -> dict[str, str]:
         if pairs.setdefault(key, value) != value:
             raise FeatcacheError(f"`{option}`: {key!r} is given twice.")
     return pairs
+
+
+def where_as_typed(where: Any) -> list[str]:
+    """The other way round: each condition as the command line takes it, such as `view=PA,AP`."""
+    if isinstance(where, Mapping):
+        return [f"{name}={','.join(map(str, listed(values)))}" for name, values in where.items()]
+    return listed(where)

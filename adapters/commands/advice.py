@@ -7,7 +7,7 @@ call at the end of a message, as in `evaluate('c.h5', folds=5)`, becomes a whole
 import ast
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import typer
 
 from adapters.commands.app import app
-from featcache.internal import limits
+from featcache.internal import limits, where_as_typed
 
 MENTION = re.compile(r"`([a-z_.]+)(\(\))?(?:=([^`]*))?`")
 WHOLE_CALL = re.compile(r"`(evaluate\(.+\))`$")
@@ -60,11 +60,7 @@ def _as_command(code: str) -> str:
     command = call.func.id
     words = ["featcache", command, *map(ast.literal_eval, call.args)]
     for name, value in _keywords(call):
-        if isinstance(value, Mapping):
-            value = [
-                f"{key}={','.join(map(str, limits.listed(own)))}" for key, own in value.items()
-            ]
-        for each in limits.listed(value):
+        for each in where_as_typed(value) if name == "where" else limits.listed(value):
             words += _flags()[name][command], str(each)
     return shlex.join(words)
 

@@ -43,6 +43,7 @@ class CrossValidation(Design):
 
         if isinstance(folds, str) and not folds.isdecimal():
             self.fold_column = internal.column_named(self.images, folds, dataset.cache.path)
+            self._sites = Levels.of(self.images.column(self.fold_column), binned=False)
             self.selection, self._folds = self._one_for_each_value(self.fold_column)
         else:
             self.selection, self._folds = self._dealt(
@@ -73,7 +74,7 @@ class CrossValidation(Design):
     def _one_for_each_value(self, column: str) -> tuple[Selection, Levels]:
         images, cells = self.images, self.images.column(column)
         # An image of no known site might be from the one that is held out.
-        unknown = {f"have no {column}": Levels.of(cells, binned=False).is_empty}
+        unknown = {f"have no {column}": self._sites.is_empty}
         rows, left_out = usable_rows(images, images.labelled, unknown)
         folds = Levels.of(cells[rows], binned=False)
         if not 2 <= len(folds.names) <= MOST_LEVELS:
@@ -122,7 +123,7 @@ class CrossValidation(Design):
         images = self.images
         if not self.fold_column:
             return images.overlapping(np.isin(np.arange(len(images)), tested))
-        sites = Levels.of(images.column(self.fold_column), binned=False)
+        sites = self._sites
         return images.overlapping(sites.of_row == sites.of_row[tested[0]]) | sites.is_empty
 
     def _fit_and_score(

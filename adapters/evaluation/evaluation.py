@@ -103,7 +103,9 @@ def evaluate(
             loaded = _loaded(fitted, method, device)
             target, columns = _as_fitted(loaded, opened, target, columns)
             images = internal.table_for(opened, tables, columns, target, where, named)
-            any_split = any(text.casefold().startswith("split=") for text in _conditions(where))
+            any_split = any(
+                text.casefold().startswith("split=") for text in internal.where_as_typed(where)
+            )
             design = ModelOnNewImages(
                 loaded, opened, images, target, separate_patients, model, any_split
             )
@@ -174,7 +176,7 @@ def _measured(
         dataset=cache.header.dataset.name,
         encoders=[encoder.name for encoder in design.encoders],
         target=design.target,
-        where=" and ".join(_conditions(where)),
+        where=" and ".join(internal.where_as_typed(where)),
         fold_column=design.fold_column,
         shots=design.shots,
         per=per,
@@ -245,13 +247,6 @@ def _column_names(by: str | Sequence[str] | None, images: Table, where: Path) ->
         parts = [text] if text in images.column_names else text.split(",")
         names += [internal.column_named(images, part.strip(), where) for part in parts]
     return list(dict.fromkeys(names))
-
-
-def _conditions(where: "internal.Where") -> list[str]:
-    """As they are typed."""
-    if isinstance(where, Mapping):
-        where = [f"{name}={','.join(map(str, limits.listed(own)))}" for name, own in where.items()]
-    return limits.listed(where)
 
 
 def _rival(evaluation: Evaluation, scored: Scored) -> Compared:

@@ -117,10 +117,10 @@ def _prediction_rows(scored: Scored, cases: Cases) -> Rows:
         "path": scored.names,
         "true": classes[cases.labels],
         "label": classes[cases.predicted],
-        "confidence": np.exp(confidence, dtype=np.float64).tolist(),
+        "confidence": np.exp(confidence, dtype=np.float64),
     }
     for label, name in enumerate(classes if holds_probabilities(cases) else ()):
-        columns[f"p_{name}"] = cases.probability_of(label).tolist()
+        columns[f"p_{name}"] = cases.probability_of(label)
     columns["calibrated"] = [scored.calibrated] * count
     columns["unfamiliar"] = (
         [None] * count if scored.unfamiliar is None else map(_as_text, scored.unfamiliar)
@@ -129,7 +129,9 @@ def _prediction_rows(scored: Scored, cases: Cases) -> Rows:
     if scored.fold_names:
         columns["fold"] = np.array(scored.fold_names, object)[scored.fold]
     yield tuple(columns)
-    yield from zip(*columns.values(), strict=True)
+    # Only now, since a caller may want just the header.
+    cells = (each.tolist() if isinstance(each, np.ndarray) else each for each in columns.values())
+    yield from zip(*cells, strict=True)
 
 
 def _as_text(flag: bool) -> str:

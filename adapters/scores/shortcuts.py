@@ -9,7 +9,7 @@ from adapters.episodes.folds import deal_folds
 from adapters.scores.levels import MOST_LEVELS, Levels
 from adapters.scores.metrics import auroc, count_below
 from featcache import Cache, Columns
-from featcache.internal import Table, records
+from featcache.internal import TYPED_LABELS, Table, records
 
 FOLDS = 5
 MOST_CLASSES = 20  # the largest ones stand for the rest
@@ -65,7 +65,7 @@ def descriptive_columns(
     layout = cache.header.dataset.layout
     named: list[object] = [target]
     if (target or "label").casefold() == "label":
-        named = [*(layout.label if layout else ()), columns.label, "label.1"]
+        named = [*(layout.label if layout else ()), columns.label, TYPED_LABELS]
     sources = {part.casefold() for name in named for part in (str(name), *str(name).split("+"))}
     labels = images.label_names[images.labelled]
 

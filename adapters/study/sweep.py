@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from adapters.study.runner import Scored
 from adapters.study.schedule import draw_episodes, plan_jobs
 from adapters.study.scored import ScoredSet
 from featcache import FeatcacheError
-from featcache.internal import Where, csv_text, limits
+from featcache.internal import csv_text, where_as_typed
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ class Sweep:
                 name: info.model_dump(mode="json") for name, info in dataset.texts.infos.items()
             },
             "label_tables": study.experiment["options"]["labels"],
-            "where": _in_words(study.experiment["options"]["where"]),
+            "where": " and ".join(where_as_typed(study.experiment["options"]["where"])),
             "tested_on": self._tested_on,
             "findings": self._findings,
             "halved_for_pool": self._halved_for_pool,
@@ -210,13 +210,6 @@ def _tested_on(partition: Partition, scored_set: ScoredSet) -> str:
         return "the rest"
     split = scored_set.dataset.images.test_split
     return f"{split} split" if split else "every image"
-
-
-def _in_words(where: Where) -> str:
-    """Such as "view=PA,AP and sex=F"."""
-    if isinstance(where, Mapping):
-        where = [f"{name}={','.join(map(str, limits.listed(v)))}" for name, v in where.items()]
-    return " and ".join(limits.listed(where))
 
 
 def _setting(job: Job) -> tuple[int, float]:

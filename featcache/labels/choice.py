@@ -86,9 +86,9 @@ def texts_for(cache: Cache, images: Table, target: str | None) -> ClassTexts:
 
 def column_named(images: Table, name: str, where: object) -> str:
     """The table's own name for a column, or an error that lists them."""
-    names = [known for known in images.column_names if any(images.column(known))]
     if found := same_but_for_case(name, images.column_names):
         return found
+    names = [known for known in images.column_names if any(images.column(known))]
     raise FeatcacheError(
         f"{where} has no column {name!r}. It has {name_some(names, VALUES_LISTED) or 'none'}. Bring "
         "another in a table of `labels`."
